@@ -1,0 +1,45 @@
+"""Peer addresses, as people type them."""
+
+import functools
+import ipaddress
+import re
+
+from kvlink.errors import InvalidRequestError
+
+_FORM = re.compile(r"(?:tcp://)?(?:\[([^\[\]\s]+)\]|([\w.*-]*))\s*:\s*([0-9]{1,9})/?", re.I)
+
+
+def split(address: str) -> tuple[str, int]:
+    """The host and port of `host:port`, `tcp://host:port` or `[::1]:port`."""
+    found = _FORM.fullmatch(address.strip()) if isinstance(address, str) else None
+    if found is None:
+        raise InvalidRequestError(
+            f"{address!r:.200} is not an address: write host:port, or [::1]:port for IPv6"
+        )
+    host, port = (found[1] or found[2]).lower(), int(found[3])
+    if port > 65535:
+        raise InvalidRequestError(f"port {port} in {address!r:.200} is above 65535")
+    if found[1]:
+        try:
+            host = str(ipaddress.IPv6Address(found[1]))
+        except ValueError:
+            raise InvalidRequestError(f"{found[1]!r:.200} is not an IPv6 address") from None
+    return ("0.0.0.0" if host in ("", "*") else host), port
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+@functools.lru_cache(maxsize=4096)
+def canonical(address: str) -> str:
+    """The one spelling under which a link to `address` is known."""
+    host, port = split(address)
+    if port == 0:
+        raise InvalidRequestError(f"{address!r:.200} has port 0: give the port the peer printed")
+    return join(host, port)
+
+
+def is_loopback(ip: str) -> bool:
+    parsed = ipaddress.ip_address(ip)
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback

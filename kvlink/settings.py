@@ -1,0 +1,67 @@
+"""A daemon's settings: the keywords of `kvlink.start` and the keys of a config file."""
+
+import difflib
+import os
+import socket
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from kvlink import address
+from kvlink.errors import InvalidRequestError
+
+KIB, MIB = 1 << 10, 1 << 20
+
+Role = Literal["prefill", "decode", "mixed"]
+Count = Annotated[int, Meta(ge=1, le=1 << 40)]
+
+
+def _stripes() -> int:
+    return min(8, len(os.sched_getaffinity(0)))
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    listen: str = "127.0.0.1:0"
+    advertise: str | None = None  # the address peers should dial, where it is not `listen`
+    control: str | None = None
+    name: Annotated[str, Meta(max_length=255)] = msgspec.field(default_factory=socket.gethostname)
+    role: Role = "mixed"
+    secret: str | None = None
+    insecure: bool = False  # allow an address other than loopback with no secret
+
+    stripes: Count = msgspec.field(default_factory=_stripes)  # connections for one transfer
+    connections: Count = 8  # a link's, for each of: large transfers, small ones, other requests
+    small_bytes: Annotated[int, Meta(ge=0)] = MIB  # up to here a transfer is one socket exchange
+    peer_timeout_s: Annotated[float, Meta(gt=0, le=1e6)] = 6.0  # silence that ends a link
+
+    max_key_bytes: Count = KIB
+    max_meta_bytes: Count = 64 * KIB
+    max_message_bytes: Annotated[int, Meta(ge=4 * KIB, le=1 << 30)] = 16 * MIB
+    max_region_blocks: Count = MIB
+    max_queued_transfers: Count = 4096
+    max_links: Count = 2048
+    max_staging_bytes: Annotated[int, Meta(ge=4 * KIB)] = 256 * MIB
+
+    def __repr__(self) -> str:
+        shown = msgspec.structs.asdict(self) | {"secret": self.secret and "..."}
+        return f"Settings({shown})"
+
+
+def parse(values: Mapping[str, object], *, from_text: bool = False) -> Settings:
+    """Checked settings. With `from_text`, numbers and booleans may be strings."""
+    known = Settings.__struct_fields__
+    for key in values:
+        if key not in known:
+            close = difflib.get_close_matches(key.lower(), known, 1)
+            hint = f"did you mean {close[0]!r}?" if close else f"settings are {', '.join(known)}"
+            raise InvalidRequestError(f"unknown setting {key!r}: {hint}")
+    try:
+        settings = msgspec.convert(values, Settings, strict=not from_text)
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"bad setting: {str(error).replace('$.', '')}") from None
+    address.split(settings.listen)
+    if settings.secret is not None and not settings.secret.strip():
+        raise InvalidRequestError("the secret is empty: give one, or leave it unset")
+    return settings

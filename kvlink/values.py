@@ -1,0 +1,191 @@
+"""The public value types. None of them needs torch."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, SupportsIndex
+
+import msgspec
+import numpy as np
+
+from kvlink.errors import InvalidRequestError
+
+Span = tuple[int, int]  # start and stop
+Blocks = Iterable[int] | Any  # any sequence of integers: a list, a range, an array, a tensor
+Tokens = int | range | None
+
+_INT_LIMIT = 1 << 62
+
+
+def whole_number(name: str, value: object, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        raise InvalidRequestError(f"{name} must be a whole number, not {value!r:.80}")
+    number = operator.index(value)
+    if not least <= number < _INT_LIMIT:
+        raise InvalidRequestError(f"{name} must be from {least} to 2**62, not {number}")
+    return number
+
+
+def layer_list(name: str, layers: Iterable[int]) -> tuple[int, ...]:
+    if not isinstance(layers, Iterable):
+        raise InvalidRequestError(f"{name} must be a sequence of layer ids, not {layers!r:.80}")
+    ids = tuple(whole_number(f"an entry of {name}", layer) for layer in layers)
+    if len(set(ids)) != len(ids):
+        raise InvalidRequestError(f"{name} names a layer twice: {list(ids)!s:.200}")
+    return ids
+
+
+class Shard(msgspec.Struct, frozen=True):
+    """Where a cache sits in the whole model, which has `layers` layers and `heads` KV heads.
+
+    Heads repeat when `tp_size > heads`: 2 heads on 4 ranks are 0, 0, 1, 1. MLA is `heads=1`.
+    `layer_ids` gives each entry's global layer, and is needed when `pp_size > 1`.
+    """
+
+    layers: int
+    heads: int
+    tp_rank: int = 0
+    tp_size: int = 1
+    pp_rank: int = 0
+    pp_size: int = 1
+    layer_ids: Sequence[int] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("layers", "heads", "tp_rank", "tp_size", "pp_rank", "pp_size"):
+            number = whole_number(name, getattr(self, name), 0 if name.endswith("rank") else 1)
+            msgspec.structs.force_setattr(self, name, number)
+        ranks = ("tp", self.tp_rank, self.tp_size), ("pp", self.pp_rank, self.pp_size)
+        for kind, rank, size in ranks:
+            if rank >= size:
+                raise InvalidRequestError(f"{kind}_rank {rank} is outside {kind}_size {size}")
+        if self.heads % self.tp_size and self.tp_size % self.heads:
+            raise InvalidRequestError(
+                f"{self.heads} heads neither divide nor repeat evenly over tp_size {self.tp_size}"
+            )
+        if self.layer_ids is not None:
+            ids = layer_list("layer_ids", self.layer_ids)
+            msgspec.structs.force_setattr(self, "layer_ids", ids)
+            if ids and max(ids) >= self.layers:
+                raise InvalidRequestError(
+                    f"layer_ids names layer {max(ids)}, but the model has {self.layers} layers"
+                )
+        elif self.pp_size > 1:
+            raise InvalidRequestError(f"pp_size is {self.pp_size}, so layer_ids must be given")
+
+
+class Place(msgspec.Struct, frozen=True, array_like=True):
+    """A `Region` as daemons hold and send it. `blocks` is little-endian int64."""
+
+    target: int | str
+    blocks: bytes | None = None
+    tokens: Span | None = None
+    layers: tuple[int, ...] | None = None
+
+
+class Region:
+    """Part of a cache, named by the cache's id or by a key.
+
+    `blocks` is a block table: token t lives in `blocks[t // block_size]`, and entries outside
+    `tokens` are ignored. It is copied, so the caller may reuse it. `tokens` is a range (n means
+    `range(n)`). `layers` holds global layer ids.
+    """
+
+    __slots__ = ("_place",)
+
+    def __init__(
+        self,
+        cache_id_or_key: int | str,
+        blocks: Blocks | None = None,
+        tokens: Tokens = None,
+        layers: Iterable[int] | None = None,
+    ) -> None:
+        target = cache_id_or_key
+        self._place = Place(
+            target if isinstance(target, str) else whole_number("a cache id", target),
+            None if blocks is None else _block_table(blocks),
+            None if tokens is None else _span(tokens),
+            None if layers is None else layer_list("layers", layers),
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Region) and self._place == other._place
+
+    def __hash__(self) -> int:
+        return hash(self._place)
+
+    def __repr__(self) -> str:
+        place = self._place
+        blocks = None if place.blocks is None else np.frombuffer(place.blocks, "<i8").tolist()
+        tokens = None if place.tokens is None else range(*place.tokens)
+        return f"Region({place.target!r}, {blocks=}, {tokens=}, layers={place.layers})"
+
+
+def _block_table(blocks: Blocks) -> bytes:
+    table = blocks
+    if not isinstance(table, np.ndarray):
+        try:
+            table = np.array(table.tolist() if hasattr(table, "tolist") else list(table))
+        except (TypeError, ValueError):
+            table = np.array(None)
+    if table.ndim != 1 or (table.dtype.kind not in "iu" and table.size):
+        raise InvalidRequestError(f"blocks must be a flat sequence of integers: {blocks!r:.80}")
+    return table.astype("<i8", copy=False).tobytes()
+
+
+def _span(tokens: int | range) -> Span:
+    if not isinstance(tokens, range):
+        return 0, whole_number("tokens", tokens)
+    if tokens.step != 1 or not 0 <= tokens.start <= tokens.stop < _INT_LIMIT:
+        raise InvalidRequestError(f"tokens must run upward from 0 or more by 1, not {tokens}")
+    return tokens.start, tokens.stop
+
+
+class Link(msgspec.Struct, frozen=True, tag="link"):
+    """A link, and what the peer said of itself when it came up."""
+
+    address: str
+    name: str
+    role: str
+    transport: str
+
+
+class CheckResult(msgspec.Struct, frozen=True, tag="check"):
+    """A peer's answer to a check. `why` says why a faster transport was not chosen."""
+
+    address: str
+    name: str
+    role: str
+    transport: str
+    why: str
+    seconds: float
+
+
+class TransferResult(msgspec.Struct, frozen=True, tag="transfer"):
+    """What a transfer moved. `tokens` is None for a cache that counts only blocks.
+
+    `transport` is the link's, or "copy". `paths` says how the bytes really went: a small transfer
+    rides the "socket" on any link, and a large one may be "mapped" or read by "readv".
+    """
+
+    nbytes: int
+    tokens: int | None
+    seconds: float
+    transport: str
+    meta: bytes
+    paths: tuple[str, ...]
+
+
+class KeyInfo(msgspec.Struct, frozen=True, tag="key"):
+    """What a key holds. `tokens` and `layout` describe its first region, `layouts` all of them.
+
+    A layout is plain data: dtype, axes, shape, block_size, layers, shard, tag and token range.
+    """
+
+    key: str
+    tokens: int | None
+    layouts: tuple[dict[str, Any], ...]
+    meta: bytes
+    expires_s: float
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        return self.layouts[0]
