@@ -1,0 +1,86 @@
+"""What has landed in a destination, layer by layer."""
+
+from collections.abc import Callable, Iterable
+
+from kvlink.cache.layout import width
+from kvlink.errors import InvalidRequestError, KVLinkError
+from kvlink.protocol import Cut, Layout
+from kvlink.values import Span
+
+Waiter = Callable[[KVLinkError | None], None]
+
+
+class Coverage:
+    """Counts the head-tokens that each layer still needs, over all of a transfer's regions."""
+
+    def __init__(self) -> None:
+        self._missing: dict[int, int] = {}
+        self._waiters: dict[int, list[Waiter]] = {}
+        self._claims: dict[tuple[int, int], list[Cut]] = {}
+        self._sealed = False
+
+    @property
+    def complete(self) -> bool:
+        return self._sealed and not any(self._missing.values())
+
+    def need(self, layout: Layout, layers: Iterable[int], tokens: Span) -> None:
+        area = width(layout) * (tokens[1] - tokens[0])
+        for layer in layers:
+            self._missing[layer] = self._missing.get(layer, 0) + area
+
+    def seal(self) -> None:
+        """Every need is known."""
+        self._sealed = True
+        self._wake(list(self._waiters))
+
+    def claim(self, region: int, cut: Cut) -> None:
+        """Reserve `cut` for one writer, so that no byte counts twice."""
+        for layer in cut.layers:
+            for other in self._claims.get((region, layer), ()):
+                if (
+                    cut.head < other.head + other.heads
+                    and other.head < cut.head + cut.heads
+                    and cut.start < other.start + other.tokens
+                    and other.start < cut.start + cut.tokens
+                ):
+                    raise InvalidRequestError(
+                        f"tokens {cut.start}..{cut.start + cut.tokens} of layer {layer} "
+                        "overlap what has already been pushed"
+                    )
+        for layer in cut.layers:
+            self._claims.setdefault((region, layer), []).append(cut)
+
+    def land(self, cut: Cut) -> None:
+        for layer in cut.layers:
+            self._missing[layer] = self._missing.get(layer, 0) - cut.heads * cut.tokens
+        if self._waiters:
+            self._wake(cut.layers)
+
+    def wait(self, layer: int, waiter: Waiter) -> None:
+        self._waiters.setdefault(layer, []).append(waiter)
+        self._wake([layer])
+
+    def _wake(self, layers: Iterable[int]) -> None:
+        for layer in layers if self._sealed else ():
+            if not self._missing.get(layer):
+                unknown = InvalidRequestError(f"layer {layer} is not part of this transfer")
+                for waiter in self._waiters.pop(layer, ()):
+                    waiter(None if layer in self._missing else unknown)
+
+    def end(self, error: KVLinkError | None) -> None:
+        waiters, self._waiters = self._waiters, {}
+        for waiter in (waiter for some in waiters.values() for waiter in some):
+            waiter(error)
+
+
+class Gate:
+    """Which of our layers may be touched. A sender opens it as it computes them."""
+
+    def __init__(self, *, shut: bool) -> None:
+        self.layers: set[int] | None = set() if shut else None  # None: all of them
+
+    def open(self, layers: Iterable[int] | None) -> None:
+        if layers is None:
+            self.layers = None
+        elif self.layers is not None:
+            self.layers.update(layers)

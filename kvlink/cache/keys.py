@@ -1,0 +1,292 @@
+"""Keys: leases on published regions, and regions that expect a push.
+
+A key is closed first (nobody new can use it), and ends when its last hold has dropped.
+"""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from kvlink.cache import layout as layouts
+from kvlink.cache import window as windows
+from kvlink.cache.coverage import Coverage, Gate
+from kvlink.cache.holds import Held
+from kvlink.cache.manager import Cache, Side
+from kvlink.errors import (
+    BusyError,
+    CancelledError,
+    DeadlineError,
+    InvalidRequestError,
+    KVLinkError,
+    NotFoundError,
+)
+from kvlink.protocol import Consume, Cut
+from kvlink.settings import Settings
+from kvlink.timers import Timer, Timers
+from kvlink.values import KeyInfo, Place, Span
+
+_REMEMBERED = 16384  # ended expects, whose layouts late ranks with nothing to send still ask for
+_LISTED = 1000
+
+Tell = Callable[[], None]
+
+
+class Key(Held):
+    kind = ""
+
+    def __init__(self, name: str, sides: Sequence[Side], life_s: float, *, shut: bool) -> None:
+        super().__init__()
+        self.name, self.life_s, self.gate = name, life_s, Gate(shut=shut)
+        self.sides = [Side(cache, windows.narrowed(window)) for cache, window in sides]
+        self.serial, self.deadline, self.meta = 0, 0.0, b""
+        self.timer: Timer | None = None
+        self.outcome: str | KVLinkError | None = None  # set once it is closed
+        self.on_end: Tell | None = None
+
+    def settle(self) -> None:
+        if self.outcome is not None and not self.holds and self.on_end is not None:
+            on_end, self.on_end = self.on_end, None
+            on_end()
+
+    def tokens(self) -> int | None:
+        extent = self.sides[0].window.extent
+        start, stop = extent.held_tokens
+        return None if extent.layout.block_size is None else stop - start
+
+
+class Lease(Key):
+    kind = "lease"
+    keep = False
+
+    def __init__(self, name: str, sides: Sequence[Side], life_s: float, *, shut: bool) -> None:
+        super().__init__(name, sides, life_s, shut=shut)
+        self.readers: dict[tuple[int, int], set[tuple[int, int]]] = {}
+
+    def unready(self) -> bool:
+        ready = self.gate.layers
+        return ready is not None and not all(
+            ready.issuperset(side.window.extent.held_layers) for side in self.sides
+        )
+
+
+class Expect(Key):
+    kind = "expect"
+
+    def __init__(self, name: str, sides: Sequence[Side], life_s: float, *, shut: bool) -> None:
+        super().__init__(name, sides, life_s, shut=shut)
+        self.coverage = Coverage()
+        self.nbytes, self.transport = 0, ""
+        self.paths: set[str] = set()
+        self._open = set(range(len(sides)))  # regions whose tokens the first push will tell
+        for index, (_, window) in enumerate(self.sides):
+            if window.extent.tokens is not None or not len(window.table):
+                self._fix(index, window.extent.held_tokens)
+
+    def claim(self, index: int, cut: Cut, tokens: Span | None) -> None:
+        """Let one push write `cut`. `tokens` is its whole range, unless it named a part of ours."""
+        start, stop = held = self.sides[index].window.extent.held_tokens
+        if index in self._open:
+            size = self.sides[index].cache.layout.block_size or 1
+            span = tokens or held
+            if not (start <= span[0] <= cut.start and stop - size < span[1] <= stop):
+                raise InvalidRequestError(f"tokens {span} do not end in the last expected block")
+            if cut.start + cut.tokens > span[1]:
+                raise InvalidRequestError(f"a stripe runs past its push's tokens {span}")
+            self._fix(index, span)
+        elif tokens not in (None, held):
+            raise InvalidRequestError(f"sizes differ: tokens {tokens} pushed, {held} expected")
+        self.coverage.claim(index, cut)
+
+    def _fix(self, index: int, tokens: Span) -> None:
+        cache, window = self.sides[index]
+        extent = replace(window.extent, tokens=tokens, held_tokens=tokens)
+        self.sides[index] = Side(cache, window._replace(extent=extent))
+        self.coverage.need(cache.layout, extent.held_layers, tokens)
+        self._open.discard(index)
+        if not self._open:
+            self.coverage.seal()
+
+
+class Keys:
+    def __init__(self, settings: Settings, timers: Timers) -> None:
+        self._settings, self._timers = settings, timers
+        self._serials = itertools.count(1)
+        self._watchers: dict[str, dict[object, tuple[Tell, Timer]]] = {}
+        self._ended: OrderedDict[str, list[windows.Window]] = OrderedDict()
+        self.live: dict[str, Key] = {}
+        self.unended: dict[Key, None] = {}  # the live ones, and closed ones that are still held
+
+    def check_name(self, name: str) -> None:
+        size, limit = len(name.encode(errors="surrogatepass")), self._settings.max_key_bytes
+        if size > limit:
+            raise InvalidRequestError(f"a key of {size} bytes is over max_key_bytes ({limit})")
+        if not name:
+            raise InvalidRequestError("the key is empty")
+
+    def check_meta(self, meta: bytes) -> None:
+        if len(meta) > (limit := self._settings.max_meta_bytes):
+            raise InvalidRequestError(f"meta of {len(meta)} bytes is over max_meta_bytes ({limit})")
+
+    def add(self, key: Key, now: float, on_end: Tell) -> None:
+        self.check_name(key.name)
+        self.check_meta(key.meta)
+        if key.name in self.live:
+            raise InvalidRequestError(f"key {key.name!r} is already live: release it first")
+        for _, window in key.sides:
+            window.check(window.extent.held_tokens, written=isinstance(key, Expect))
+        holds = [side.cache.hold(lambda error: self.close(key, error)) for side in key.sides]
+
+        def end() -> None:
+            del self.unended[key]
+            on_end()
+            for hold in holds:
+                hold.drop()
+
+        key.serial, key.on_end = next(self._serials), end
+        self.live[key.name], self.unended[key] = key, None
+        self._ended.pop(key.name, None)
+        self._arm(key, now)
+        self.changed(key)
+
+    def changed(self, key: Key) -> None:
+        """Its gate has opened further, or more has landed."""
+        if isinstance(key, Expect) and key.coverage.complete and key.gate.layers is None:
+            self.close(key, "landed", cut=False)
+        for tell, timer in self._watchers.pop(key.name, {}).values():
+            self._timers.cancel(timer)
+            tell()
+
+    def watch(self, name: str, who: object, tell: Tell, until: float) -> None:
+        """Call `tell` once, when the key next changes."""
+        self._unwatch(name, who)
+        timer = self._timers.at(until, lambda: self._unwatch(name, who))
+        self._watchers.setdefault(name, {})[who] = tell, timer
+
+    def _unwatch(self, name: str, who: object) -> None:
+        watchers = self._watchers.get(name, {})
+        if who in watchers:
+            self._timers.cancel(watchers.pop(who)[1])
+            if not watchers:
+                del self._watchers[name]
+
+    def get(self, name: str, serial: int = 0) -> Key:
+        key = self.live.get(name)
+        if key is None or serial not in (0, key.serial):
+            self.check_name(name)
+            raise NotFoundError(
+                f"key {name!r} has ended since this transfer began"
+                if serial
+                else f"no key {name!r}: it was never published, or was pulled, released or expired"
+            )
+        return key
+
+    def lease(self, name: str, serial: int) -> Lease:
+        key = self.get(name, serial)
+        if not isinstance(key, Lease):
+            raise NotFoundError(f"key {name!r} is not published: it expects a push")
+        return key
+
+    def expect(self, name: str, serial: int) -> Expect:
+        key = self.get(name, serial)
+        if not isinstance(key, Expect):
+            raise InvalidRequestError(f"key {name!r} is published, and expects no push")
+        return key
+
+    def last_expected(self, name: str) -> list[windows.Window]:
+        return self._ended.get(name, [])
+
+    def side(self, key: Key, index: int, place: Place) -> Side:
+        if index >= len(key.sides):
+            raise InvalidRequestError(f"key {key.name!r} has only {len(key.sides)} regions")
+        cache, held = key.sides[index]
+        limit, written = self._settings.max_region_blocks, isinstance(key, Expect)
+        return Side(cache, windows.within(held, place, limit, written=written))
+
+    def renew(self, name: str, now: float) -> None:
+        self._arm(self.get(name), now)
+
+    def _arm(self, key: Key, now: float) -> None:
+        if key.timer is not None:
+            self._timers.cancel(key.timer)
+        key.deadline = now + key.life_s
+        key.timer = self._timers.at(key.deadline, lambda: self._expire(key))
+
+    def _expire(self, key: Key) -> None:
+        late = DeadlineError(f"key {key.name!r} was not fully pushed within {key.life_s:g} s")
+        self.close(key, "expired" if isinstance(key, Lease) else late)
+
+    def release(self, key: Key) -> None:
+        cancelled = CancelledError(f"the expect of key {key.name!r} was cancelled")
+        self.close(key, "released" if isinstance(key, Lease) else cancelled)
+
+    def consume(self, notice: Consume) -> None:
+        key = self.live.get(notice.key)
+        if not isinstance(key, Lease) or key.serial != notice.serial or key.keep:
+            return
+        if any(rank >= size for rank, size in zip(notice.rank, notice.group, strict=True)):
+            raise InvalidRequestError(f"rank {notice.rank} is outside the group {notice.group}")
+        ranks = key.readers.setdefault(notice.group, set())
+        ranks.add(notice.rank)
+        if len(ranks) == notice.group[0] * notice.group[1]:
+            self.close(key, "pulled", cut=False)
+
+    def close(self, key: Key, outcome: str | KVLinkError, *, cut: bool = True) -> None:
+        """Take the key out of use. With `cut`, transfers that hold it are stopped.
+
+        The first outcome stands. The timer runs on while there are holds, and cuts them.
+        """
+        if key.outcome is None:
+            key.outcome = outcome
+            del self.live[key.name]
+            if isinstance(key, Expect):
+                self._remember(key)
+            self.changed(key)
+        if cut:
+            ended = NotFoundError(f"key {key.name!r} was {outcome} during the transfer")
+            key.revoke_all(outcome if isinstance(outcome, KVLinkError) else ended)
+        if key.timer is not None and (cut or not key.holds):
+            self._timers.cancel(key.timer)
+        key.settle()
+
+    def _remember(self, key: Expect) -> None:
+        self._ended[key.name] = [w._replace(table=w.table[:0].copy()) for _, w in key.sides]
+        if len(self._ended) > _REMEMBERED:
+            self._ended.popitem(last=False)
+
+    def retag(self, cache: Cache, tag: str) -> None:
+        """Give the cache a new tag, which ends its keys."""
+        if tag == cache.tag:
+            return
+        keys = [key for key in self.unended for side in key.sides if side.cache is cache]
+        if len(cache.holds) > len(keys) or any(key.holds for key in keys):
+            raise BusyError(f"cache {cache.id} has transfers running: set its tag when they end")
+        cache.tag = tag
+        for key in keys:
+            self.release(key)
+
+    def info(self, name: str, now: float) -> KeyInfo:
+        key = self.get(name)
+        described = tuple(
+            layouts.summary(cache.layout)
+            | {"tag": cache.tag, "tokens": list(window.extent.held_tokens)}
+            | {"layers": list(window.extent.held_layers)}
+            for cache, window in key.sides
+        )
+        return KeyInfo(name, key.tokens(), described, key.meta, max(0.0, key.deadline - now))
+
+    def status(self, now: float) -> list[dict[str, Any]]:
+        """The oldest keys. Listing them all would hold up the daemon."""
+        return [
+            {
+                "key": key.name,
+                "kind": "prefix" if isinstance(key, Lease) and key.keep else key.kind,
+                "caches": [side.cache.id for side in key.sides],
+                "tokens": key.tokens(),
+                "holds": len(key.holds),
+                "expires_s": round(max(0.0, key.deadline - now), 3),
+            }
+            for key in itertools.islice(self.live.values(), _LISTED)
+        ]

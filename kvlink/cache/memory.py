@@ -1,0 +1,181 @@
+"""The memory behind caches: tensors that were registered, and segments that can be shared."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvlink.cache.layout import reach
+from kvlink.cache.window import Ints
+from kvlink.errors import CapacityError
+from kvlink.protocol import Layout
+
+HUGE_PAGE = 2 << 20
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
+_STEP = 256 << 20
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class _Exposed:
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__, self.owner = interface, owner
+
+
+def view(
+    address: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None = None,
+    itemsize: int = 1,
+    owner: object = None,
+) -> NDArray[Any]:
+    """An array over raw memory, which keeps `owner` alive."""
+    kind = "|u1" if itemsize == 1 else f"|V{itemsize}"
+    interface = {"data": (address, False), "shape": shape, "strides": strides, "typestr": kind}
+    return np.asarray(_Exposed(interface | {"version": 3}, owner))
+
+
+class Mapped:
+    """A memfd in this process's memory, until the last reference to it goes."""
+
+    def __init__(self, fd: int, nbytes: int, *, writable: bool) -> None:
+        # Huge pages need an aligned address, so reserve more and place the mapping inside.
+        room = nbytes + HUGE_PAGE
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+        start = _mapped(_libc.mmap(None, room, 0, flags, -1, 0), nbytes)
+        weakref.finalize(self, _libc.munmap, start, room).atexit = False
+        self.address, self.nbytes = start + -start % HUGE_PAGE, nbytes
+        access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+        flags = mmap.MAP_SHARED | _MAP_FIXED
+        _mapped(_libc.mmap(self.address, nbytes, access, flags, fd, 0), nbytes)
+
+    def settle(self, *, writable: bool) -> None:
+        """Take the page faults now, on huge pages where the kernel gives them. Both are hints."""
+        populate = _MADV_POPULATE_WRITE if writable else _MADV_POPULATE_READ
+        for advice in (_MADV_COLLAPSE, populate):
+            _libc.madvise(self.address, self.nbytes, advice)
+
+    def array(self) -> NDArray[np.uint8]:
+        return view(self.address, (self.nbytes,), owner=self)
+
+
+def _mapped(address: int, nbytes: int) -> int:
+    if address == -1:
+        raise CapacityError(f"cannot map {nbytes} bytes: {os.strerror(ctypes.get_errno())}")
+    return address
+
+
+class Segment:
+    """Host memory that other processes can map. Its pages exist from the start."""
+
+    def __init__(self, name: str, nbytes: int) -> None:
+        self.name = name
+        try:
+            _require_room(nbytes, nbytes)
+            self.fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            weakref.finalize(self, os.close, self.fd).atexit = False
+            os.ftruncate(self.fd, nbytes)
+            # Nobody who maps it can shrink it under us, which would be a SIGBUS.
+            fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            self.mapped = Mapped(self.fd, nbytes, writable=True)
+            for done in range(0, nbytes, _STEP):
+                _require_room(nbytes - done, nbytes)  # others allocate too
+                self._back(done, min(_STEP, nbytes - done))
+        except OSError as error:
+            raise CapacityError(f"cannot allocate {nbytes} bytes: {error.strerror}") from None
+        self.mapped.settle(writable=True)
+
+    def _back(self, start: int, nbytes: int) -> None:
+        # Collapsing a range with one page in it fills the rest, sooner than small pages would.
+        for offset in range(start, start + nbytes, HUGE_PAGE):
+            os.posix_fallocate(self.fd, offset, 1)
+        _libc.madvise(self.mapped.address + start, nbytes, _MADV_COLLAPSE)
+        os.posix_fallocate(self.fd, start, nbytes)
+
+
+def _require_room(needed: int, asked: int) -> None:
+    """Refuse now what the kernel would answer later, by killing a process."""
+    room = min(_rooms(), default=needed)
+    if needed > room:
+        raise CapacityError(
+            f"cannot allocate {asked} bytes: only {max(0, room) + asked - needed} are available"
+        )
+
+
+def _rooms() -> list[int]:
+    """Bytes left on the machine, and in each control group that holds this process."""
+    rooms = [1024 * _field(Path("/proc/meminfo"), "MemAvailable:")]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers == "":
+            root, names = Path("/sys/fs/cgroup"), ("memory.max", "memory.current", "")
+        elif "memory" in controllers.split(","):
+            root = Path("/sys/fs/cgroup/memory")
+            names = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+        else:
+            continue
+        for group in (Path(path), *Path(path).parents):
+            folder = root / group.relative_to("/")
+            try:
+                limit, used = (int((folder / name).read_text()) for name in names[:2])
+                stat = folder / "memory.stat"
+                cached = sum(_field(stat, f"{names[2]}{k}_file") for k in ("active", "inactive"))
+            except (OSError, ValueError):  # no such group here, or no limit
+                continue
+            rooms.append(limit - used + cached - (16 << 20))
+    return rooms
+
+
+def _field(path: Path, name: str) -> int:
+    words = path.read_text().split()
+    return int(words[words.index(name) + 1])
+
+
+@dataclass(slots=True, eq=False)
+class Memory:
+    """A cache's tensors. `bases[layer, part]` is each one's address; `tensors` keeps them alive."""
+
+    bases: Ints
+    tensors: list[list[Any]]
+    device: str = "cpu"
+    segment: Segment | None = None
+
+    @property
+    def on_host(self) -> bool:
+        return self.device == "cpu"
+
+
+def pack(layout: Layout) -> tuple[Ints, int]:
+    """Each tensor's offset in a segment, and its size. Layers are evenly spaced."""
+    sizes = [reach(part) + -reach(part) % 256 for part in layout.parts]
+    nbytes = sum(sizes) * len(layout.layer_ids)
+    if nbytes >= 1 << 62:
+        raise CapacityError(f"cannot allocate {nbytes} bytes")
+    first = np.cumsum([0, *sizes[:-1]])
+    offsets = np.arange(len(layout.layer_ids))[:, None] * sum(sizes) + first
+    return offsets, nbytes + -nbytes % (HUGE_PAGE if nbytes > 4 * HUGE_PAGE else mmap.PAGESIZE)
+
+
+def fits(layout: Layout, offsets: Ints, nbytes: int) -> bool:
+    """Whether tensors at these offsets lie inside a segment of `nbytes`."""
+    return all(
+        int(column.min()) >= 0 and int(column.max()) + reach(part) <= nbytes
+        for column, part in zip(offsets.T, layout.parts, strict=True)
+    )
+
+
+def base_table(layout: Layout, bases: bytes) -> Ints:
+    """Addresses or offsets from another process, as [layer, part]."""
+    return np.frombuffer(bases, "<i8").reshape(len(layout.layer_ids), len(layout.parts))

@@ -1,0 +1,313 @@
+"""The planner: which source gives which layers, heads and tokens to which destination.
+
+It compares meanings, never byte counts, and refuses what it cannot map. It sees no block ids,
+so plans can be remembered.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from kvlink.cache import layout as layouts
+from kvlink.errors import IncompatibleError, InvalidRequestError
+from kvlink.protocol import Cut, Extent, Layout, Part
+from kvlink.values import Span
+
+LayerPairs = list[tuple[int, int]]  # source id, destination id
+
+
+class Move(NamedTuple):
+    """Some layers, heads and tokens that go from one cache to another."""
+
+    peer: int  # which of the sources of a gather
+    src: Cut
+    dst: Cut
+    layer_bytes: int
+    grain: int  # the tokens can be split at multiples of this
+
+    @property
+    def nbytes(self) -> int:
+        return self.layer_bytes * len(self.src.layers)
+
+    def of_layers(self, positions: Sequence[int]) -> "Move":
+        src, dst = (
+            replace(cut, layers=tuple(cut.layers[at] for at in positions))
+            for cut in (self.src, self.dst)
+        )
+        return self._replace(src=src, dst=dst)
+
+    def split(self, count: int) -> list["Move"]:
+        """About `count` moves of like size: by layers, and by tokens where layers are few."""
+        layers = len(self.src.layers)
+        if count <= 1:
+            return [self]
+        if layers > 1 and (layers % count == 0 or layers >= 4 * count):
+            return [self.of_layers(range(a, b)) for a, b in _shares(layers, count)]
+        grains = -(-self.src.tokens // self.grain)
+        if grains < count and grains < layers:
+            return [self.of_layers(range(a, b)) for a, b in _shares(layers, count)]
+        moves = []
+        for a, b in _shares(grains, count):
+            skip = a * self.grain
+            tokens = min(b * self.grain, self.src.tokens) - skip
+            src, dst = (
+                replace(c, start=c.start + skip, other_start=c.other_start + skip, tokens=tokens)
+                for c in (self.src, self.dst)
+            )
+            layer_bytes = self.layer_bytes // grains * (b - a)
+            moves.append(Move(self.peer, src, dst, layer_bytes, self.grain))
+        return moves
+
+
+def _shares(total: int, count: int) -> list[Span]:
+    count = min(count, total)
+    return [(total * i // count, total * (i + 1) // count) for i in range(count)]
+
+
+class Plan(NamedTuple):
+    moves: tuple[Move, ...]
+    src_tokens: Span
+    dst_tokens: Span
+    dst_layers: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=512)
+def gather(sources: tuple[Extent, ...], into: Extent) -> Plan:
+    """Cover `into` exactly. Heads that several sources hold move once."""
+    for source in sources:
+        _require_alike(source.layout, into.layout)
+    spans = {_token_spans(source, into) for source in sources}
+    if len(spans) > 1:
+        raise IncompatibleError(f"the sources hold different tokens: {sorted(a for a, _ in spans)}")
+    src_tokens, dst_tokens = spans.pop()
+    total = _model_heads([into, *sources])
+    wanted = layouts.held_heads(into.layout, total)
+    heads = [layouts.held_heads(source.layout, total) for source in sources]
+    held = [set(source.held_layers) for source in sources]
+    rank = into.layout.shard.tp_rank if into.layout.shard else 0
+    pairs = _layer_pairs(sources[0], into, partly=False)
+    shares: dict[tuple[int, range], LayerPairs] = {}
+    for pair in pairs if dst_tokens[0] < dst_tokens[1] else ():
+        holders = [i for i in range(len(sources)) if pair[0] in held[i]]
+        if not holders:
+            raise IncompatibleError(
+                f"layers differ: the destination needs layer {pair[0]}, "
+                f"but the source holds layers {_brief(set().union(*held))}"
+            )
+        head = wanted.start
+        while head < wanted.stop:
+            able = [i for i in holders if head in heads[i]]
+            if not able:
+                there = {h for i in holders for h in heads[i]}
+                raise IncompatibleError(
+                    f"heads {_brief(set(wanted) - there)} of layer {pair[0]} are missing: the "
+                    f"destination holds heads {_brief(wanted)} and the given peers {_brief(there)}"
+                )
+            chosen = able[rank % len(able)]  # readers spread over the replicas
+            taken = range(head, min(wanted.stop, heads[chosen].stop))
+            shares.setdefault((chosen, taken), []).append(pair)
+            head = taken.stop
+    moves = tuple(
+        _move(i, sources[i].layout, into.layout, layers, taken, total, src_tokens, dst_tokens)
+        for (i, taken), layers in shares.items()
+    )
+    return Plan(moves, src_tokens, dst_tokens, tuple(layer for _, layer in pairs))
+
+
+@functools.lru_cache(maxsize=512)
+def share(source: Extent, to: Extent, keyed: bool) -> Plan:
+    """One source rank's part of `to`. Of ranks that repeat a head, one is chosen by its rank."""
+    _require_alike(source.layout, to.layout)
+    src_tokens, dst_tokens = _token_spans(source, to)
+    total = _model_heads([source, to])
+    pairs = _layer_pairs(source, to, partly=keyed or layouts.is_stage(source.layout))
+    shard = source.layout.shard
+    elsewhere = range(shard.layers if shard and shard.pp_size > 1 else 0)
+    for layer, _ in pairs:
+        if layer not in source.held_layers and layer not in elsewhere:
+            raise IncompatibleError(
+                f"layers differ: the destination needs layer {layer}, "
+                f"but the source holds layers {_brief(source.held_layers)}"
+            )
+    pairs = [pair for pair in pairs if pair[0] in source.held_layers]
+    taken = _common_heads(source.layout, to.layout, total)
+    if shard is not None and shard.tp_size > total:
+        replicas = shard.tp_size // total
+        rank = to.layout.shard.tp_rank if to.layout.shard else 0
+        taken = taken if shard.tp_rank % replicas == rank % replicas else range(0)
+    moves = []
+    if pairs and taken and dst_tokens[0] < dst_tokens[1]:
+        moves = [_move(0, source.layout, to.layout, pairs, taken, total, src_tokens, dst_tokens)]
+    return Plan(tuple(moves), src_tokens, dst_tokens, tuple(layer for _, layer in pairs))
+
+
+def require_a_taker(source: Extent, destinations: Sequence[Extent]) -> None:
+    """Refuse to push opaque pages to ranks that all hold other heads: the ranks are crossed."""
+    if layouts.has_axis(source.layout, "head"):
+        return
+    total = _model_heads([source, *destinations])
+    if not any(_common_heads(source.layout, to.layout, total) for to in destinations):
+        there = {h for to in destinations for h in layouts.held_heads(to.layout, total)}
+        raise _opaque(layouts.held_heads(source.layout, total), there)
+
+
+def _common_heads(a: Layout, b: Layout, total: int) -> range:
+    ours, theirs = layouts.held_heads(a, total), layouts.held_heads(b, total)
+    return range(max(ours.start, theirs.start), min(ours.stop, theirs.stop))
+
+
+def _opaque(source: Iterable[int], destination: Iterable[int]) -> IncompatibleError:
+    return IncompatibleError(
+        f"heads differ: the source holds heads {_brief(source)} and the destination "
+        f"{_brief(destination)}, and a cache with no head axis moves whole"
+    )
+
+
+def _brief(ids: Iterable[int]) -> str:
+    ordered = sorted(ids)
+    if len(ordered) > 4 and ordered[-1] - ordered[0] == len(ordered) - 1:
+        return f"[{ordered[0]} to {ordered[-1]}]"
+    return f"{ordered!s:.200}"
+
+
+def _differ(field: str, source: object, destination: object) -> IncompatibleError:
+    return IncompatibleError(
+        f"{field} differs: {source} at the source, {destination} at the destination"
+    )
+
+
+def _model_heads(extents: Sequence[Extent]) -> int:
+    known = {total for e in extents if (total := layouts.model_heads(e.layout)) is not None}
+    if len(known) > 1:
+        counts = " and ".join(map(str, sorted(known)))
+        raise IncompatibleError(f"heads differ: the two sides' models have {counts} KV heads")
+    return known.pop() if known else 1
+
+
+def _inner_shape(part: Part) -> tuple[int, ...]:
+    return tuple(n for axis, n in zip(part.axes, part.shape, strict=True) if axis.isdigit())
+
+
+def _require_alike(src: Layout, dst: Layout) -> None:
+    ours, theirs = layouts.planes(src, fused=False), layouts.planes(dst, fused=False)
+    if len(ours) != len(theirs):
+        raise _differ("the number of tensors a layer (kv)", len(ours), len(theirs))
+    for (_, _, a), (_, _, b) in zip(ours, theirs, strict=True):
+        if (a.dtype, a.itemsize) != (b.dtype, b.itemsize):
+            raise _differ("dtype", a.dtype, b.dtype)
+        if any((axis in a.axes) != (axis in b.axes) for axis in ("token", "head")):
+            raise _differ("axes", repr(layouts.axes_text(a)), repr(layouts.axes_text(b)))
+        if _inner_shape(a) != _inner_shape(b):
+            field = "head size (dim)" if "head" in a.axes else "the shape of the opaque axes"
+            raise _differ(field, _inner_shape(a), _inner_shape(b))
+    if src.block_size != dst.block_size and not layouts.has_axis(src, "token"):
+        raise _differ("block_size, with no token axis,", src.block_size, dst.block_size)
+
+
+def _token_spans(source: Extent, into: Extent) -> tuple[Span, Span]:
+    src = source.tokens or into.tokens or source.held_tokens
+    dst = into.tokens or src
+    unit = "blocks" if into.layout.block_size is None else "tokens"
+    if src[1] - src[0] != dst[1] - dst[0]:
+        raise InvalidRequestError(
+            f"sizes differ: {src[1] - src[0]} {unit} at the source, "
+            f"{dst[1] - dst[0]} at the destination"
+        )
+    if into.tokens is None:
+        size, room = into.layout.block_size or 1, into.held_tokens[1]
+        if not room - size < dst[1] <= room and (dst[0], into.held_tokens) != (dst[1], (0, 0)):
+            raise InvalidRequestError(
+                f"sizes differ: the source's {unit} {dst[0]}..{dst[1]} do not end in the last "
+                f"of the destination's {room // size} blocks"
+                + (f" of {size}; give the destination's tokens" if unit == "tokens" else "")
+            )
+    for side, (start, stop), extent in (("source", src, source), ("destination", dst, into)):
+        first, last = extent.held_tokens
+        if start < stop and not first <= start < stop <= last:
+            raise InvalidRequestError(
+                f"{unit} {start}..{stop} are outside the {side}, which holds {first}..{last}"
+            )
+    return src, dst
+
+
+def _layer_pairs(source: Extent, into: Extent, *, partly: bool) -> LayerPairs:
+    """The destination's layers, each with the layer it takes. `partly`: others bring the rest."""
+    ours, theirs = source.layers, into.layers
+    staged = layouts.is_stage(source.layout) or layouts.is_stage(into.layout)
+    if theirs is None:
+        theirs = into.held_layers
+        # Between stages, mapping in order would give every stage the same layers.
+        if ours is not None and (staged or (partly and set(ours) < set(theirs))):
+            if not partly and not set(theirs) <= set(ours):
+                raise InvalidRequestError(
+                    f"layers differ: {_brief(ours)} at the source, {_brief(theirs)} at the "
+                    "destination; to map one to the other, name them on both sides"
+                )
+            return [(layer, layer) for layer in theirs if layer in ours]
+    if ours is None:
+        ours = theirs
+    if len(ours) != len(theirs):
+        raise InvalidRequestError(
+            f"layers differ: {len(ours)} at the source, {len(theirs)} at the destination"
+        )
+    held = set(into.held_layers)
+    for layer in theirs:
+        if layer not in held and layer in into.layout.layer_ids:
+            raise InvalidRequestError(f"layer {layer} is outside the key's {_brief(held)}")
+    return [pair for pair in zip(ours, theirs, strict=True) if pair[1] in held]
+
+
+def _fuses(src: Layout, dst: Layout) -> bool:
+    """Whether K and V lie inside each block on both sides, so that one run can hold both."""
+    return len(src.parts) == len(dst.parts) and all(
+        "kv" in a.axes
+        and a.size("kv") == b.size("kv")
+        and a.stride("kv") < a.stride("block")
+        and b.stride("kv") < b.stride("block")
+        for a, b in zip(src.parts, dst.parts, strict=True)
+    )
+
+
+def _move(
+    peer: int,
+    src: Layout,
+    dst: Layout,
+    layers: LayerPairs,
+    heads: range,
+    total_heads: int,
+    src_tokens: Span,
+    dst_tokens: Span,
+) -> Move:
+    src_heads, dst_heads = (layouts.held_heads(side, total_heads) for side in (src, dst))
+    sliced = layouts.has_axis(src, "head")
+    if not sliced and src_heads != dst_heads:
+        raise _opaque(src_heads, dst_heads)
+    fused = _fuses(src, dst)
+    parts = [plane.part for plane in layouts.planes(src, fused=fused)]
+    # Bytes go in the source's order, which gives the sender the longest runs.
+    orders = tuple(
+        tuple(sorted((a for a in p.axes if a != "block"), key=p.stride, reverse=True))
+        for p in parts
+    )
+    count, tokens = len(heads) if sliced else 1, src_tokens[1] - src_tokens[0]
+
+    def cut(side: int, first_head: int, start: int, other: Layout, other_start: int) -> Cut:
+        ids = tuple(pair[side] for pair in layers)
+        size = other.block_size or 1
+        head = heads.start - first_head
+        return Cut(ids, head, count, start, tokens, other_start, size, fused, orders)
+
+    size = src.block_size or 1
+    grain = 1 if layouts.has_axis(src, "token") else size
+    block_bytes = sum(p.itemsize * math.prod(p.shape) for p in parts) // src.blocks
+    grain_bytes = block_bytes * grain // size * count // layouts.width(src)
+    return Move(
+        peer,
+        cut(0, src_heads.start, src_tokens[0], dst, dst_tokens[0]),
+        cut(1, dst_heads.start, dst_tokens[0], src, src_tokens[0]),
+        grain_bytes * -(-tokens // grain),
+        grain,
+    )
