@@ -1,0 +1,47 @@
+"""The `kvlink` command. To add a subcommand, write a function and list it here."""
+
+import sys
+from importlib import metadata
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from kvlink.cli import admin, demo, serve
+from kvlink.errors import KVLinkError, printable
+
+# typer does not export UsageError, which is click's or its own according to its version.
+_UsageError: Any = typer.BadParameter.__base__
+
+_app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+for _command in (serve.serve, admin.link, admin.unlink, admin.check, admin.status, demo.demo):
+    _app.command()(_command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"kvlink {metadata.version('kvlink')}")
+        raise typer.Exit
+
+
+@_app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Move KV caches between LLM prefill and decode workers."""
+
+
+def main() -> NoReturn:
+    try:
+        sys.exit(_app(sys.argv[1:] or ["--help"], prog_name="kvlink", standalone_mode=False))
+    except KVLinkError as error:
+        _fail(str(error), 1)
+    except _UsageError as error:
+        command = error.ctx.command_path if error.ctx else "kvlink"
+        _fail(f"{error.format_message()} (see {command} --help)", 2)
+
+
+def _fail(why: str, code: int) -> NoReturn:
+    print(f"kvlink: {printable(why)}", file=sys.stderr)
+    sys.exit(code)
