@@ -31,13 +31,19 @@ def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-@functools.lru_cache(maxsize=4096)
 def canonical(address: str) -> str:
     """The one spelling under which a link to `address` is known."""
+    return _remembered(address) if isinstance(address, str) else _canonical(address)
+
+
+def _canonical(address: str) -> str:
     host, port = split(address)
     if port == 0:
         raise InvalidRequestError(f"{address!r:.200} has port 0: give the port the peer printed")
     return join(host, port)
+
+
+_remembered = functools.lru_cache(maxsize=4096)(_canonical)
 
 
 def is_loopback(ip: str) -> bool:

@@ -42,7 +42,7 @@ class Timers:
 
     def pop_due(self, now: float) -> Callable[[], None] | None:
         """The earliest action that is due, taken off the heap."""
-        if self.next_due() > now:
+        if self.next_due() > now or not self._heap:
             return None
         timer = heapq.heappop(self._heap)[2]
         action, timer.action = timer.action, None

@@ -1,8 +1,8 @@
 """The public value types. None of them needs torch."""
 
 import operator
-from collections.abc import Iterable, Sequence
-from typing import Any, SupportsIndex
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,19 +16,25 @@ Tokens = int | range | None
 _INT_LIMIT = 1 << 62
 
 
-def whole_number(name: str, value: object, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+def whole_number(name: str, value: Any, least: int = 0) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
         raise InvalidRequestError(f"{name} must be a whole number, not {value!r:.80}")
-    number = operator.index(value)
     if not least <= number < _INT_LIMIT:
         raise InvalidRequestError(f"{name} must be from {least} to 2**62, not {number}")
     return number
 
 
 def layer_list(name: str, layers: Iterable[int]) -> tuple[int, ...]:
-    if not isinstance(layers, Iterable):
-        raise InvalidRequestError(f"{name} must be a sequence of layer ids, not {layers!r:.80}")
-    ids = tuple(whole_number(f"an entry of {name}", layer) for layer in layers)
+    try:
+        ids = tuple(whole_number(f"an entry of {name}", layer) for layer in layers)
+    except TypeError:
+        raise InvalidRequestError(
+            f"{name} must be a sequence of layer ids, not {layers!r:.80}"
+        ) from None
     if len(set(ids)) != len(ids):
         raise InvalidRequestError(f"{name} names a layer twice: {list(ids)!s:.200}")
     return ids
@@ -120,7 +126,8 @@ class Region:
 
 
 def _block_table(blocks: Blocks) -> bytes:
-    table = blocks
+    # A set has no order to give the tokens, and bytes would be read as one block each.
+    table: Any = None if isinstance(blocks, Set | Mapping | str | bytes) else blocks
     if not isinstance(table, np.ndarray):
         try:
             table = np.array(table.tolist() if hasattr(table, "tolist") else list(table))
@@ -128,7 +135,7 @@ def _block_table(blocks: Blocks) -> bytes:
             table = np.array(None)
     if table.ndim != 1 or (table.dtype.kind not in "iu" and table.size):
         raise InvalidRequestError(f"blocks must be a flat sequence of integers: {blocks!r:.80}")
-    return table.astype("<i8", copy=False).tobytes()
+    return bytes(table.astype("<i8", copy=False).tobytes())
 
 
 def _span(tokens: int | range) -> Span:

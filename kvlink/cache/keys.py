@@ -82,27 +82,34 @@ class Expect(Key):
         self.paths: set[str] = set()
         self._open = set(range(len(sides)))  # regions whose tokens the first push will tell
         for index, (_, window) in enumerate(self.sides):
-            if window.extent.tokens is not None or not len(window.table):
-                self._fix(index, window.extent.held_tokens)
+            extent = window.extent
+            if extent.tokens is not None or not len(window.table) or not extent.held_layers:
+                self._fix(index, extent.held_tokens)
 
     def claim(self, index: int, cut: Cut, tokens: Span | None) -> None:
         """Let one push write `cut`. `tokens` is its whole range, unless it named a part of ours."""
         start, stop = held = self.sides[index].window.extent.held_tokens
+        first, last = span = tokens or held
         if index in self._open:
             size = self.sides[index].cache.layout.block_size or 1
-            span = tokens or held
-            if not (start <= span[0] <= cut.start and stop - size < span[1] <= stop):
-                raise InvalidRequestError(f"tokens {span} do not end in the last expected block")
-            if cut.start + cut.tokens > span[1]:
-                raise InvalidRequestError(f"a stripe runs past its push's tokens {span}")
-            self._fix(index, span)
-        elif tokens not in (None, held):
-            raise InvalidRequestError(f"sizes differ: tokens {tokens} pushed, {held} expected")
+            if first < start or not stop - size < last <= stop:
+                raise InvalidRequestError(
+                    f"sizes differ: tokens {first}..{last} do not end in the last expected block"
+                )
+        elif span != held:
+            raise InvalidRequestError(
+                f"sizes differ: tokens {first}..{last} pushed, {start}..{stop} expected"
+            )
+        if cut.start < first or cut.start + cut.tokens > last:
+            raise InvalidRequestError(f"a stripe runs outside its push's tokens {first}..{last}")
         self.coverage.claim(index, cut)
+        if index in self._open:
+            self._fix(index, span)
 
     def _fix(self, index: int, tokens: Span) -> None:
+        # The range asked for stays unset, or a later push of other tokens would be shifted onto it.
         cache, window = self.sides[index]
-        extent = replace(window.extent, tokens=tokens, held_tokens=tokens)
+        extent = replace(window.extent, held_tokens=tokens)
         self.sides[index] = Side(cache, window._replace(extent=extent))
         self.coverage.need(cache.layout, extent.held_layers, tokens)
         self._open.discard(index)
@@ -120,7 +127,10 @@ class Keys:
         self.unended: dict[Key, None] = {}  # the live ones, and closed ones that are still held
 
     def check_name(self, name: str) -> None:
-        size, limit = len(name.encode(errors="surrogatepass")), self._settings.max_key_bytes
+        try:
+            size, limit = len(name.encode()), self._settings.max_key_bytes
+        except UnicodeEncodeError:
+            raise InvalidRequestError(f"key {name!r:.200} is not valid Unicode") from None
         if size > limit:
             raise InvalidRequestError(f"a key of {size} bytes is over max_key_bytes ({limit})")
         if not name:
@@ -141,6 +151,8 @@ class Keys:
 
         def end() -> None:
             del self.unended[key]
+            if key.timer is not None:
+                self._timers.cancel(key.timer)
             on_end()
             for hold in holds:
                 hold.drop()
@@ -247,8 +259,6 @@ class Keys:
         if cut:
             ended = NotFoundError(f"key {key.name!r} was {outcome} during the transfer")
             key.revoke_all(outcome if isinstance(outcome, KVLinkError) else ended)
-        if key.timer is not None and (cut or not key.holds):
-            self._timers.cancel(key.timer)
         key.settle()
 
     def _remember(self, key: Expect) -> None:

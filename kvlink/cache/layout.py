@@ -11,6 +11,7 @@ from kvlink.protocol import Layout, Part
 from kvlink.values import Shard, whole_number
 
 NAMED_AXES = ("kv", "block", "token", "head")
+_MAX_LAYERS = 1 << 16
 
 
 class Form(NamedTuple):
@@ -36,6 +37,8 @@ def describe(
     shard: Shard | None,
 ) -> Layout:
     """The layout of `layers` layers that each hold tensors of these forms."""
+    if whole_number("layers", layers, 1) > _MAX_LAYERS:
+        raise InvalidRequestError(f"a cache of {layers} layers is over the limit of {_MAX_LAYERS}")
     names = [axes] * len(forms) if isinstance(axes, str) else axes
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
         raise InvalidRequestError(f"axes must be a string or a tuple of them, not {axes!r:.80}")
@@ -146,7 +149,7 @@ def width(layout: Layout) -> int:
 
 def model_heads(layout: Layout) -> int | None:
     """The whole model's KV heads, if the layout tells."""
-    return layout.shard.heads if layout.shard else layout.parts[0].size("head")
+    return layout.shard.heads if layout.shard else _common_size(layout.parts, "head")
 
 
 def held_heads(layout: Layout, total: int) -> range:

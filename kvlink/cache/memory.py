@@ -117,7 +117,8 @@ def _require_room(needed: int, asked: int) -> None:
 def _rooms() -> list[int]:
     """Bytes left on the machine, and in each control group that holds this process."""
     rooms = [1024 * _field(Path("/proc/meminfo"), "MemAvailable:")]
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
+    groups = Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers == "":
             root, names = Path("/sys/fs/cgroup"), ("memory.max", "memory.current", "")

@@ -152,7 +152,7 @@ _Shapes = list[tuple[int, Ints, int, Ints, Box]]
 
 
 def _form(layout: Layout, cut: Cut) -> tuple[Ints, _Shapes, int, int]:
-    """All of a walk that does not depend on block ids. The cut may be a peer's, so it is checked."""
+    """All of a walk that does not depend on block ids. A peer may have sent the cut: check it."""
     planes = layouts.planes(layout, fused=cut.fused)
     index = {layer: entry for entry, layer in enumerate(layout.layer_ids)}
     if (
