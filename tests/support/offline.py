@@ -1,0 +1,67 @@
+"""The cache package with no daemon around it, on a clock that jumps."""
+
+import ctypes
+
+import numpy as np
+
+from kvlink.cache.keys import Keys
+from kvlink.cache.layout import Form, describe
+from kvlink.cache.manager import CacheManager
+from kvlink.cache.memory import Memory
+from kvlink.settings import Settings
+from kvlink.timers import Timers
+from kvlink.values import Region
+from tests.support.kv import KV, PAGED
+
+
+def form(tensor):
+    size = tensor.element_size()
+    strides = tuple(stride * size for stride in tensor.stride())
+    return Form(str(tensor.dtype).removeprefix("torch."), size, tuple(tensor.shape), strides)
+
+
+class Offline:
+    def __init__(self, **settings):
+        self.now, self.timers = 0.0, Timers(lambda: None)
+        self.manager = CacheManager(Settings(**settings), first_id=7)
+        self.keys = Keys(Settings(**settings), self.timers)
+
+    def add(self, spec=PAGED, tensors=None):
+        tensors = spec.tensors() if tensors is None else tensors
+        rows = [list(entry) if isinstance(entry, tuple) else [entry] for entry in tensors]
+        forms = [form(tensor) for tensor in rows[0]]
+        layout = describe(forms, len(rows), spec.axes or spec.order, spec.block_size, spec.shard)
+        bases = np.array([[tensor.data_ptr() for tensor in row] for row in rows])
+        cache = self.manager.add(self.manager.new_id(), layout, Memory(bases, rows), spec.tag)
+        return KV(spec, tensors, cache)
+
+    def side(self, kv, *args, **kwargs):
+        return self.manager.side(kv.remote(*args, **kwargs)._place)
+
+    def extent(self, spec, *args, **kwargs):
+        return self.side(self.add(spec), *args, **kwargs).window.extent
+
+    def jump(self, seconds):
+        self.now += seconds
+        while action := self.timers.pop_due(self.now):
+            action()
+
+
+def named(key, *args, **kwargs):
+    return Region(key, *args, **kwargs)._place
+
+
+def runs(walk):
+    return [tuple(run) for vectors in walk.vectors() for run in vectors.tolist()]
+
+
+def carry(move, src, dst):
+    """Do a move as a stream would: read one side's runs in order, and write the other's."""
+    reading, writing = src.admit(move.src, written=False), dst.admit(move.dst, written=True)
+    stream = b"".join(ctypes.string_at(*run) for run in runs(reading))
+    assert len(stream) == move.nbytes == reading.nbytes == writing.nbytes
+    done = 0
+    for address, length in runs(writing):
+        ctypes.memmove(address, stream[done : done + length], length)
+        done += length
+    assert done == len(stream)
