@@ -28,6 +28,10 @@ class Coverage:
         for layer in layers:
             self._missing[layer] = self._missing.get(layer, 0) + area
 
+    def need_cut(self, cut: Cut) -> None:
+        for layer in cut.layers:
+            self._missing[layer] = self._missing.get(layer, 0) + cut.heads * cut.tokens
+
     def seal(self) -> None:
         """Every need is known."""
         self._sealed = True

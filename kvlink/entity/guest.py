@@ -1,0 +1,90 @@
+"""A link that a peer made to us, and the transfers it is in the middle of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from kvlink.cache.keys import Expect
+from kvlink.entity.peer import Peer
+from kvlink.entity.stats import Stats
+from kvlink.errors import DeadlineError, KVLinkError, LinkError
+from kvlink.protocol import Stripe
+
+_LATE_STRIPES_S = 5.0  # a failed transfer is remembered this long, so that it counts once
+
+
+@dataclass(slots=True, eq=False)
+class Tally:
+    id: int
+    started: float
+    deadline: float
+    total_bytes: int
+    nbytes: int = 0
+    expect: Expect | None = None  # which cannot be covered without the rest of this transfer
+    failed: bool = False
+
+
+class Guest:
+    def __init__(self, peer: Peer) -> None:
+        self.peer, self.stats = peer, Stats()
+        self.on_unused: list[Callable[[], None]] = []  # not empty while it is being unlinked
+        self._tallies: dict[int, Tally] = {}
+        peer.on_ended = self._given_up
+
+    def tally(self, stripe: Stripe) -> Tally:
+        tally = self._tallies.get(stripe.transfer)
+        if tally is None:
+            if self.on_unused:
+                raise LinkError("the peer is unlinking")
+            now = self.peer.context.now()
+            tally = Tally(stripe.transfer, now, now + stripe.timeout_s, stripe.total_bytes)
+            self._tallies[tally.id] = tally
+        return tally
+
+    def moved(self, tally: Tally, nbytes: int) -> None:
+        tally.nbytes += nbytes
+        if tally.nbytes >= tally.total_bytes and not tally.failed:
+            self._tallies.pop(tally.id, None)
+            self.stats.add(tally.nbytes, self.peer.context.now() - tally.started)
+
+    def fail(self, tally: Tally, error: KVLinkError) -> None:
+        if tally.expect is not None:
+            expect, tally.expect = tally.expect, None
+            self.peer.context.keys.close(expect, error)
+        if not tally.failed:
+            tally.failed, tally.deadline = True, self.peer.context.now() + _LATE_STRIPES_S
+            self.stats.failed += 1
+
+    def _given_up(self, transfer: int) -> None:
+        if tally := self._tallies.get(transfer):
+            self.fail(tally, LinkError(f"{self.peer.address} gave up its push"))
+
+    def fail_all(self, error: KVLinkError) -> None:
+        for tally in list(self._tallies.values()):
+            self.fail(tally, error)
+
+    def tick(self, now: float) -> None:
+        self.peer.tick(now)
+        for tally in [tally for tally in self._tallies.values() if tally.deadline < now]:
+            if tally.failed:
+                del self._tallies[tally.id]
+            else:
+                self.fail(tally, DeadlineError(f"a push from {self.peer.address} ran out of time"))
+        self.settle()
+
+    def settle(self) -> None:
+        if not self.on_unused or any(entity.owned for entity in self.peer.entities):
+            return
+        while self.on_unused and all(tally.failed for tally in self._tallies.values()):
+            self.on_unused.pop()()
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "address": self.peer.address,
+            "direction": "in",
+            "state": "up",
+            **self.peer.status(),
+            "error": None,
+            "queued": 0,
+            "transfers": self.stats.status(),
+        }

@@ -1,0 +1,78 @@
+"""A pull: gather our regions from one peer or a group, then tell them all."""
+
+from collections.abc import Sequence
+
+from kvlink.cache import plan as plans
+from kvlink.entity import flow
+from kvlink.entity.entity import Entity
+from kvlink.entity.link import Job, Link
+from kvlink.entity.peer import Peer
+from kvlink.entity.remote import Leg, Remote
+from kvlink.entity.transfer import require_apart, require_pairs
+from kvlink.fsm import Event
+from kvlink.protocol import Consume, Data, Done, Read
+from kvlink.values import Place
+
+
+class Pull(Remote):
+    what = "the pull"
+    writes = False
+
+    def begin(
+        self, links: list[Link], sources: Sequence[Place], targets: Sequence[Place], consume: bool
+    ) -> None:
+        require_pairs(sources, targets)
+        self._consume = consume
+        self.connect(links, targets, sources)
+
+    def plan(self) -> None:
+        for index, side in enumerate(self.sides):
+            sources = tuple(self.extent(leg, index) for leg in self.legs)
+            plan = plans.gather(sources, side.window.extent)
+            side.window.check(plan.dst_tokens, written=True)
+            self.check_theirs(self.legs[0], index, plan.src_tokens)
+            self.coverage.need(side.cache.layout, plan.dst_layers, plan.dst_tokens)
+            for move in plan.moves:
+                self.assign(self.legs[move.peer], index, move)
+            if index == 0:
+                self.count_tokens(side, plan.dst_tokens)
+        require_apart(self.sides, [task for leg in self.legs for task in leg.waiting])
+        self.coverage.seal()
+        for leg in reversed(self.legs):
+            self.meta = (leg.described and leg.described.meta) or self.meta
+
+    def ready(self, leg: Leg) -> set[int] | None:
+        assert leg.described is not None
+        if self.gate.layers is not None:  # our own device is still using the destination
+            return set()
+        return None if leg.described.ready is None else set(leg.described.ready)
+
+    def talk(
+        self, leg: Leg, index: int, move: plans.Move, bulk: bool, entity: Entity, peer: Peer
+    ) -> str:
+        entity.step(Event.request)
+        entity.send(Read(self.stripe(leg, index, move.src), peer.our_ways if bulk else ()))
+        entity.step(Event.wait)
+        side = self.sides[index]
+        walk = side.walk(move.dst)  # while the peer works out its own
+        path = flow.take(entity, peer, side, walk, entity.receive(Data))
+        entity.step(Event.done)
+        return path
+
+    def complete(self) -> None:
+        """Tell every source, read or not. One that does not hear it lets its lease expire."""
+        if self.key is None or not self._consume:
+            return
+        shard = self.sides[0].cache.layout.shard
+        group = (shard.tp_size, shard.pp_size) if shard else (1, 1)
+        rank = (shard.tp_rank, shard.pp_rank) if shard else (0, 0)
+        for leg in self.legs:
+            assert leg.described is not None
+            if leg.link.peer is leg.peer:
+                self._tell(leg.link, Consume(self.key, leg.described.serial, group, rank))
+
+    def _tell(self, link: Link, notice: Consume) -> None:
+        def talk(entity: Entity, peer: Peer) -> None:
+            entity.ask(notice, Done)
+
+        self.submit(Job(link, "control", talk, lambda _: None, lambda _: None))

@@ -1,0 +1,94 @@
+"""A push: send each peer our share of its regions."""
+
+from collections.abc import Sequence
+
+from kvlink.cache import plan as plans
+from kvlink.entity import flow
+from kvlink.entity.entity import Entity
+from kvlink.entity.link import Link
+from kvlink.entity.operation import Ask
+from kvlink.entity.peer import Peer
+from kvlink.entity.remote import Leg, Remote
+from kvlink.entity.transfer import require_pairs
+from kvlink.errors import IncompatibleError, InvalidRequestError, KVLinkError
+from kvlink.fsm import Event
+from kvlink.protocol import Abandon, Confirm, Done, Landed, Refusal, Write
+from kvlink.values import Place, Span
+
+
+class Push(Remote):
+    what = "the push"
+    writes = True
+
+    def begin(
+        self, links: list[Link], sources: Sequence[Place], targets: Sequence[Place], meta: bytes
+    ) -> None:
+        require_pairs(sources, targets)
+        self.context.keys.check_meta(meta)
+        self.meta = meta
+        self._spans: dict[tuple[Leg, int], Span] = {}
+        self.connect(links, sources, targets)
+
+    def known(self, leg: Leg) -> bool:
+        """A rank with nothing to send need not wait: the others may have ended the expect."""
+        described = leg.described
+        if described is None or described.live:
+            return described is not None
+        try:
+            return bool(described.extents) and not any(
+                self._share(leg, index).moves for index in range(len(self.sides))
+            )
+        except (IncompatibleError, InvalidRequestError):  # that was another request's expect
+            return False
+
+    def _share(self, leg: Leg, index: int) -> plans.Plan:
+        source = self.sides[index].window.extent
+        return plans.share(source, self.extent(leg, index), self.key is not None)
+
+    def plan(self) -> None:
+        for index, side in enumerate(self.sides):
+            for leg in self.legs:
+                plan = self._share(leg, index)
+                side.window.check(plan.src_tokens, written=False)
+                self.check_theirs(leg, index, plan.dst_tokens)
+                self._spans[leg, index] = plan.dst_tokens
+                for move in plan.moves:
+                    self.assign(leg, index, move)
+                    self.coverage.need_cut(move.src)
+                if index == 0:
+                    self.count_tokens(side, plan.src_tokens)
+            targets = [self.extent(leg, index) for leg in self.legs]
+            plans.require_a_taker(side.window.extent, targets)
+        self.coverage.seal()
+
+    def ready(self, leg: Leg) -> set[int] | None:
+        return self.gate.layers
+
+    def talk(
+        self, leg: Leg, index: int, move: plans.Move, bulk: bool, entity: Entity, peer: Peer
+    ) -> str:
+        side, stripe = self.sides[index], self.stripe(leg, index, move.dst)
+        tokens = self._spans[leg, index] if stripe.place.tokens is None else None
+        walk, ways = side.walk(move.src), peer.its_ways if bulk else ()
+        entity.step(Event.request)
+        flow.give(entity, side, move.src, walk, ways, lambda d: Write(stripe, d, tokens, self.meta))
+        entity.send(Confirm())
+        entity.step(Event.wait)
+        path = entity.receive(Landed).path
+        entity.step(Event.done)
+        return path
+
+    def finish(self, error: KVLinkError | None) -> None:
+        super().finish(error)
+        # A push that was refused as wrong leaves the expect as it was, for a right one.
+        refused = isinstance(error, IncompatibleError | InvalidRequestError) and not self.nbytes
+        if error is None or refused:
+            return
+        for leg in self.legs:
+            described = leg.described
+            if self.key and described and described.serial and leg.link.peer is leg.peer:
+                self._abandon(leg.link, Abandon(self.key, described.serial, Refusal.of(error)))
+
+    def _abandon(self, link: Link, notice: Abandon) -> None:
+        ask = Ask(self.context, self.context.settings.peer_timeout_s, lambda _: None)
+        ask.guarded(ask.to, [link], lambda entity, _: entity.ask(notice, Done), lambda _: None)

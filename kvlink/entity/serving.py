@@ -1,0 +1,229 @@
+"""What a serving entity does with each request. It starts in Receive, and ends Idle or raises."""
+
+import functools
+
+from kvlink import errors
+from kvlink.cache.holds import Held, Hold
+from kvlink.cache.keys import Expect, Key, Lease
+from kvlink.cache.manager import Side
+from kvlink.cache.walk import Walk
+from kvlink.entity import choice, flow
+from kvlink.entity.context import Context
+from kvlink.entity.entity import Entity
+from kvlink.entity.guest import Guest, Tally
+from kvlink.entity.peer import Peer, Word
+from kvlink.errors import InvalidRequestError, KVLinkError, typed
+from kvlink.fsm import Event
+from kvlink.protocol import (
+    Abandon,
+    Choose,
+    Confirm,
+    Consume,
+    Describe,
+    Described,
+    Done,
+    Extent,
+    Landed,
+    Message,
+    Ping,
+    Pong,
+    Read,
+    Refusal,
+    Release,
+    Renew,
+    Stat,
+    Stated,
+    Stripe,
+    Write,
+)
+
+_ASKER_FIRST_S = 0.5  # we outwait the asker's deadline, so that its own error names the cause
+
+
+def serve(entity: Entity, guest: Guest, request: Message) -> None:
+    if isinstance(request, Read):
+        _Access(entity, guest, request.stripe).read(request)
+    elif isinstance(request, Write):
+        _Access(entity, guest, request.stripe).write(request)
+    else:
+        try:
+            if isinstance(request, Choose):
+                reply: Message = choice.answer(entity, guest.peer, request)
+            else:
+                with entity.context.lock:
+                    reply = _answer(entity.context, guest.peer, request)
+        except KVLinkError as error:
+            _refuse(entity, error)
+        else:
+            entity.answer(Event.reply, reply)
+
+
+def _refuse(entity: Entity, error: KVLinkError) -> None:
+    with entity.context.lock:
+        entity.context.count(error)
+    entity.answer(Event.refuse, Refusal.of(error))
+
+
+def _answer(context: Context, peer: Peer, request: Message) -> Message:
+    keys = context.keys
+    match request:
+        case Describe():
+            return _describe(context, peer, request)
+        case Ping():
+            return Pong(context.identity)
+        case Stat():
+            return Stated(keys.info(request.key, context.now()))
+        case Consume():
+            keys.consume(request)
+        case Renew():
+            keys.renew(request.key, context.now())
+        case Release():
+            if key := keys.live.get(request.key):
+                keys.release(key)
+        case Abandon():
+            key = keys.live.get(request.key)
+            if isinstance(key, Expect) and key.serial == request.serial:
+                text = f"the push from {peer.address} failed: {request.cause.text}"
+                keys.close(key, errors.rebuild(request.cause.kind, text))
+        case _:
+            raise InvalidRequestError(f"{type(request).__name__} is not a request")
+    return Done()
+
+
+def _describe(context: Context, peer: Peer, request: Describe) -> Described:
+    if len(request.tags) != len(request.places):
+        raise InvalidRequestError("a description needs one tag for each region")
+    name, pairs = request.places[0].target, list(zip(request.places, request.tags, strict=True))
+    if isinstance(name, int):
+        caches = [context.caches.get(p.target if isinstance(p.target, int) else 0) for p, _ in pairs]
+        for cache, tag in zip(caches, request.tags, strict=True):
+            cache.require_tag(tag)
+        return Described(tuple(Extent(cache.layout, None, None, (0, 0), ()) for cache in caches))
+
+    keys = context.keys
+    tell = functools.partial(peer.say, Word.ticket, request.ticket)
+    watch = functools.partial(
+        keys.watch, name, (peer.session, request.ticket), tell, context.now() + request.timeout_s
+    )
+    key: Key | None = keys.live.get(name)
+    if request.write and (key is None or (isinstance(key, Expect) and key.gate.layers is not None)):
+        keys.check_name(name)
+        watch()
+        last = keys.last_expected(name)
+        return Described(tuple(w.extent for w in last if len(last) == len(pairs)), live=False)
+    key = (keys.expect if request.write else keys.lease)(name, request.serial)
+    if len(key.sides) != len(pairs):
+        raise InvalidRequestError(
+            f"key {name!r} has {len(key.sides)} regions, but the transfer has {len(pairs)}"
+        )
+    sides = [keys.side(key, index, place) for index, place in enumerate(request.places)]
+    for side, tag in zip(sides, request.tags, strict=True):
+        side.cache.require_tag(tag)
+    ready = None
+    if isinstance(key, Lease) and key.unready():
+        ready = tuple(key.gate.layers or ())
+        watch()
+    meta = b"" if request.write else key.meta
+    return Described(tuple(side.window.extent for side in sides), key.serial, meta, ready)
+
+
+class _Access:
+    """A peer's use of our blocks for one stripe, under a hold that can be revoked."""
+
+    def __init__(self, entity: Entity, guest: Guest, stripe: Stripe) -> None:
+        self._entity, self._guest, self._stripe = entity, guest, stripe
+        self._context = entity.context
+        self._hold: Hold | None = None
+        self._tally: Tally | None = None
+        self._key: Key | None = None
+
+    def _open(self, *, written: bool) -> tuple[Side, Walk]:
+        context, stripe, name = self._context, self._stripe, self._stripe.place.target
+        held: Held
+        with context.lock:
+            self._entity.deadline = context.now() + stripe.timeout_s + _ASKER_FIRST_S
+            self._tally = self._guest.tally(stripe)
+            if isinstance(name, int):
+                side = context.caches.side(stripe.place)
+                held = side.cache
+            else:
+                find = context.keys.expect if written else context.keys.lease
+                held = self._key = find(name, stripe.serial)
+                side = context.keys.side(held, stripe.index, stripe.place)
+                ready = held.gate.layers
+                if ready is not None and not ready.issuperset(stripe.cut.layers):
+                    raise InvalidRequestError(f"key {name!r} has layers that are not ready")
+            side.cache.require_tag(stripe.tag)
+            self._hold = held.hold(self._entity.channel.interrupt)
+        return side, side.admit(stripe.cut, written=written)
+
+    def _failed(self, error: KVLinkError) -> None:
+        with self._context.lock:
+            if self._tally is not None:
+                self._guest.fail(self._tally, error)
+            if self._hold is not None:
+                self._hold.drop()
+
+    def _moved(self, nbytes: int) -> None:
+        assert self._hold is not None and self._tally is not None
+        self._guest.moved(self._tally, nbytes)
+        self._hold.drop()
+
+    def read(self, request: Read) -> None:
+        entity = self._entity
+        try:
+            side, walk = self._open(written=False)
+        except Exception as error:
+            self._failed(typed(error))
+            _refuse(entity, typed(error))
+            return
+        try:
+            entity.step(Event.accept)
+            flow.give(entity, side, self._stripe.cut, walk, request.ways, lambda data: data)
+        except Exception as error:
+            self._failed(typed(error))
+            raise
+        with self._context.lock:
+            self._moved(walk.nbytes)
+        entity.send(Confirm())
+        entity.step(Event.done)
+
+    def write(self, request: Write) -> None:
+        entity, stripe = self._entity, self._stripe
+        try:
+            side, walk = self._open(written=True)
+            self._claim(request, walk)
+        except Exception as error:
+            self._failed(typed(error))
+            if request.data.offer is None:
+                entity.channel.skip(request.data.nbytes)
+                entity.receive(Confirm)
+            _refuse(entity, typed(error))
+            return
+        try:
+            entity.channel.check_peer()  # a push that was given up must not start to land now
+            path = flow.take(entity, self._guest.peer, side, walk, request.data)
+        except Exception as error:
+            self._failed(typed(error))
+            raise
+        with self._context.lock:
+            if isinstance(key := self._key, Expect) and key.outcome is None:
+                key.meta, key.transport = request.meta or key.meta, self._guest.peer.transport
+                key.nbytes += walk.nbytes
+                key.paths.add(path)
+                key.coverage.land(stripe.cut)
+                self._context.keys.changed(key)
+            self._moved(walk.nbytes)
+        entity.answer(Event.landed, Landed(path))
+
+    def _claim(self, request: Write, walk: Walk) -> None:
+        if request.data.nbytes != walk.nbytes:
+            raise InvalidRequestError(
+                f"sizes differ: {request.data.nbytes} bytes pushed, {walk.nbytes} planned"
+            )
+        if isinstance(key := self._key, Expect):
+            assert self._tally is not None
+            with self._context.lock:
+                self._context.keys.check_meta(request.meta)
+                key.claim(self._stripe.index, self._stripe.cut, request.tokens)
+                self._tally.expect = key

@@ -1,0 +1,68 @@
+"""What a pull, a push and a copy have in common: holds on our caches, layers, and the result."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from kvlink.cache.coverage import Coverage, Gate
+from kvlink.cache.holds import Hold
+from kvlink.cache.manager import Side, collide
+from kvlink.cache.plan import Move
+from kvlink.entity.context import Context
+from kvlink.entity.operation import Operation, Reply
+from kvlink.errors import InvalidRequestError, KVLinkError
+from kvlink.values import Place, Span, TransferResult
+
+Task = tuple[int, Move]  # with the index of its region
+
+
+class Transfer(Operation):
+    def __init__(self, context: Context, timeout_s: float, reply: Reply, *, shut: bool) -> None:
+        super().__init__(context, timeout_s, reply)
+        self.gate, self.coverage = Gate(shut=shut), Coverage()
+        self.nbytes, self.meta = 0, b""
+        self.tokens: int | None = None
+        self.paths: set[str] = set()
+        self._holds: list[Hold] = []
+
+    def hold(self, places: Sequence[Place]) -> list[Side]:
+        sides = [self.context.caches.side(place) for place in places]
+        self._holds += [side.cache.hold(self.fail) for side in sides]
+        return sides
+
+    def count_tokens(self, side: Side, span: Span) -> None:
+        self.tokens = None if side.cache.layout.block_size is None else span[1] - span[0]
+
+    def open(self, layers: Iterable[int] | None) -> None:
+        """These of our layers, or all, may now be touched."""
+        self.gate.open(layers)
+        if not self.outcome:
+            self.guarded(self.advance)
+
+    def advance(self) -> None:
+        """Start whatever can start."""
+        raise NotImplementedError
+
+    def result(self, transport: str) -> TransferResult:
+        seconds, paths = self.context.now() - self.started, tuple(sorted(self.paths))
+        return TransferResult(self.nbytes, self.tokens, seconds, transport, self.meta, paths)
+
+    def finish(self, error: KVLinkError | None) -> None:
+        self.coverage.end(error)
+        for hold in self._holds:
+            hold.drop()
+
+
+def require_pairs(sources: Sequence[Place], targets: Sequence[Place]) -> None:
+    if not sources or len(sources) != len(targets):
+        raise InvalidRequestError(
+            f"regions pair by position, but there are {len(sources)} sources "
+            f"and {len(targets)} destinations"
+        )
+
+
+def require_apart(targets: Sequence[Side], tasks: Sequence[Task]) -> None:
+    """Refuse destination regions that share memory."""
+    if len(targets) > 1:
+        for (i, a), (j, b) in itertools.combinations(tasks, 2):
+            if i != j and collide(targets[i], a.dst, targets[j], b.dst):
+                raise InvalidRequestError(f"destination regions {i} and {j} overlap")

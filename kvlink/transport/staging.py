@@ -1,0 +1,157 @@
+"""Bounded buffers, for bytes that cannot move straight: short runs and device memory."""
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvlink.cache.memory import Memory, view
+from kvlink.cache.walk import Batch, Walk
+
+Buffer = NDArray[np.uint8]
+Check = Callable[[], None]  # raises when the work must stop
+Wait = Callable[[], None] | None  # for work that goes on after its call returned
+
+_SLOT_BYTES = 4 << 20
+_HOST_CHUNK_BYTES = 1 << 19  # stays in the processor's cache between its two copies
+
+
+class Span(NamedTuple):
+    """A walk, and the memory that it goes through."""
+
+    memory: Memory
+    walk: Walk
+
+
+class End:
+    """One end of a staged stream. This one is host memory."""
+
+    on_host = True
+
+    def __init__(self, walk: Walk | None) -> None:
+        self.walk = walk
+
+    def fill(self, batches: list[Batch], buffer: Buffer) -> Wait:
+        for rows, offsets, packed in self._rows(batches, buffer):
+            packed[:] = rows[offsets]
+        return None
+
+    def empty(self, batches: list[Batch], buffer: Buffer) -> Wait:
+        for rows, offsets, packed in self._rows(batches, buffer):
+            rows[offsets] = packed
+        return None
+
+    def stop(self) -> None:
+        """Return once nothing touches the memory or the buffers."""
+
+    def _rows(self, batches: list[Batch], buffer: Buffer) -> Iterator[tuple[Buffer, ...]]:
+        assert self.walk is not None
+        at = 0
+        for entry, tensor, offsets, run in batches:
+            # Row i is the run that starts at byte i, so that offsets index it as they are.
+            rows = view(int(self.walk.bases[entry, tensor]), (int(offsets.max()) + 1,), (1,), run)
+            stop = at + run * len(offsets)
+            yield rows, offsets, buffer[at:stop].view(rows.dtype)  # type: ignore[misc]
+            at = stop
+
+
+def end_of(span: Span) -> End:
+    return End(span.walk)
+
+
+class Pool:
+    """Buffers for one direction. A sender never waits for a receiver's, so neither deadlocks."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._slot_bytes = min(_SLOT_BYTES, max_bytes)
+        self._room = threading.Semaphore(max_bytes // self._slot_bytes)
+        self._free: list[Buffer] = []
+        self.nbytes = 0
+
+    @contextlib.contextmanager
+    def slot(self, check: Check) -> Iterator[Buffer]:
+        while not self._room.acquire(timeout=0.02):
+            check()
+        try:
+            try:
+                buffer = self._free.pop()
+            except IndexError:
+                buffer = np.empty(self._slot_bytes, np.uint8)
+                self.nbytes += self._slot_bytes
+            try:
+                yield buffer
+            finally:
+                self._free.append(buffer)
+        finally:
+            self._room.release()
+
+
+class Staging:
+    def __init__(self, max_bytes: int) -> None:
+        self.sending, self.receiving = Pool(max_bytes // 2), Pool(max_bytes // 2)
+
+    @property
+    def nbytes(self) -> int:
+        return self.sending.nbytes + self.receiving.nbytes
+
+
+def relay(source: End, target: End, slot: Buffer, check: Check) -> None:
+    """Move a stream through the two halves of `slot`. A device works on one during the other."""
+    half = len(slot) // 2 & ~255
+    halves = [slot[:half], slot[half : 2 * half]]
+    if source.on_host and target.on_host:
+        halves = [slot[: min(half, _HOST_CHUNK_BYTES)]]
+    emptied: list[Wait] = [None] * len(halves)
+    filling: tuple[Callable[[], None], int, list[Batch], Buffer] | None = None
+    try:
+        for count, (read, written, nbytes) in enumerate(_chunks(source, target, len(halves[0]))):
+            check()
+            turn = count % len(halves)
+            if wait := emptied[turn]:
+                wait()
+            buffer = halves[turn][:nbytes]
+            filled = source.fill(read, buffer)
+            if filling is not None:
+                filling[0]()
+                emptied[filling[1]] = target.empty(*filling[2:])
+            if filled is None:
+                filling, emptied[turn] = None, target.empty(written, buffer)
+            else:
+                filling = filled, turn, written, buffer
+        if filling is not None:
+            filling[0]()
+            target.empty(*filling[2:])
+    finally:
+        source.stop()
+        target.stop()
+
+
+def _chunks(
+    source: End, target: End, max_bytes: int
+) -> Iterator[tuple[list[Batch], list[Batch], int]]:
+    """The stream in chunks: each one's batches at the source and at the target, and its bytes."""
+    a, b = source.walk, target.walk
+    if a is not None and b is not None:
+        a, b = a.in_step_with(b), b.in_step_with(a)
+        streams = a.batches(max_bytes), b.batches(max_bytes)
+    else:
+        only = a or b
+        assert only is not None
+        first, second = itertools.tee(only.batches(max_bytes))
+        streams = first, second
+    read: list[Batch] = []
+    written: list[Batch] = []
+    total = 0
+    for ours, theirs in zip(*streams, strict=True):
+        nbytes = ours.run * len(ours.offsets)
+        if total + nbytes > max_bytes:
+            yield read, written, total
+            read, written, total = [], [], 0
+        read.append(ours)
+        written.append(theirs)
+        total += nbytes
+    yield read, written, total

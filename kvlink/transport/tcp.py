@@ -1,0 +1,48 @@
+"""KV over a socket: straight between it and the tensors, unless the runs are short."""
+
+from collections.abc import Callable
+
+from kvlink.cache.walk import Batch
+from kvlink.transport.channel import Channel
+from kvlink.transport.staging import Buffer, End, Span, Staging, Wait, end_of, relay
+
+# Below these run lengths, a copy through a buffer is faster than the kernel's work per iovec.
+_SEND_RUN_BYTES = 1024
+_RECEIVE_RUN_BYTES = 256
+
+
+class _Wire(End):
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(None)
+        self._channel = channel
+
+    def fill(self, batches: list[Batch], buffer: Buffer) -> Wait:
+        self._channel.receive_bytes(buffer.data)
+        return None
+
+    def empty(self, batches: list[Batch], buffer: Buffer) -> Wait:
+        self._channel.send_bytes(buffer.data)
+        return None
+
+
+def _straight(channel: Channel, span: Span, run_bytes: int) -> bool:
+    return channel.vectored and span.memory.on_host and span.walk.mean_run >= run_bytes
+
+
+def send(channel: Channel, source: Span, staging: Staging, announce: Callable[[], None]) -> None:
+    """`announce` sends the header. A receiver takes a buffer only after it, when bytes will come."""
+    if _straight(channel, source, _SEND_RUN_BYTES):
+        announce()
+        channel.send_runs(source.walk.vectors(), source.walk.nbytes)
+        return
+    with staging.sending.slot(channel.check) as slot:
+        announce()
+        relay(end_of(source), _Wire(channel), slot, channel.check)
+
+
+def receive(channel: Channel, target: Span, staging: Staging) -> None:
+    if _straight(channel, target, _RECEIVE_RUN_BYTES):
+        channel.receive_runs(target.walk.vectors(), target.walk.nbytes)
+        return
+    with staging.receiving.slot(channel.check) as slot:
+        relay(_Wire(channel), end_of(target), slot, channel.check)
