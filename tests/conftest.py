@@ -1,0 +1,98 @@
+"""Fixtures. Each checks afterwards that no key, hold or transfer is left, and nothing crashed."""
+
+import contextlib
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.nodes import HOMES, Daemons, Fleet, Pair, links, until  # noqa: E402
+
+# With small_bytes=0 even a tiny transfer takes the path of a large one.
+LARGE = {"small_bytes": 0, "stripes": 3}
+WAYS = {"tcp": ("tcp", LARGE), "local": ("local", LARGE), "small": ("local", {})}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="cpu", help="where the transport contract's caches live")
+
+
+@pytest.fixture
+def device():
+    """tests/transport overrides this with --device."""
+    return "cpu"
+
+
+@pytest.fixture
+def fleet(caplog):
+    with Fleet() as fleet:
+        yield fleet
+        fleet.assert_clean()
+    crashes = [record for record in caplog.get_records("call") if record.exc_info]
+    assert not crashes, [(record.getMessage(), record.exc_info[1]) for record in crashes]
+
+
+@pytest.fixture(scope="session")
+def daemons():
+    with contextlib.closing(Daemons()) as daemons:
+        yield daemons
+
+
+@pytest.fixture(params=HOMES)
+def home(request):
+    return request.param
+
+
+@pytest.fixture(params=["pull", "push"])
+def verb(request):
+    return request.param
+
+
+@pytest.fixture
+def make_pair(fleet, daemons, home, device):
+    """Makes a pair in `home`. Standalone daemons are shared, but clients and links are new."""
+    pairs = []
+
+    def make(way="tcp", **more):
+        transport, settings = WAYS[way]
+        ends = [settings | more | {"name": role[0], "role": role} for role in ("prefill", "decode")]
+        served = [daemons.get(**end) for end in ends if home == "standalone"]
+        p, d = map(fleet.connect, served) if served else (fleet.node(**end) for end in ends)
+        path = "socket" if way != "local" else "mapped" if served else "readv"
+        pairs.append(Pair(p, d, transport, path, device, served))
+        return pairs[-1]
+
+    yield make
+    try:
+        fleet.assert_clean()
+        daemons.fleet.assert_clean()
+        _reset([served for pair in pairs for served in pair.served], fleet)
+    except BaseException:
+        daemons.close()  # so that one fault fails one test
+        raise
+
+
+def _reset(shared, fleet):
+    for node in fleet.nodes:
+        node.close()
+    nodes = [fleet.connect(served) for served in shared]
+    for node in nodes:
+        for link in links(node):
+            node.unlink(link["address"], force=True)
+    for node in nodes:
+        until(
+            lambda node=node: not any(map(node.status().get, ("links", "caches"))),
+            "a shared daemon to lose its links and caches",
+        )
+
+
+@pytest.fixture(params=WAYS)
+def any_pair(request, make_pair):
+    """Every home, on every data path."""
+    return make_pair(request.param)
+
+
+@pytest.fixture
+def pair(make_pair):
+    """Every home, over tcp."""
+    return make_pair()

@@ -1,0 +1,110 @@
+"""Which way the bytes go."""
+
+import tracemalloc
+
+import pytest
+
+import kvlink
+from tests.support import kv
+from tests.support.kv import LARGE, Spec
+from tests.support.nodes import WAIT_S, until
+
+EVERY = (range(64),)
+embedded = pytest.mark.parametrize("home", ["embedded"])
+
+ENGINE = """
+import json, sys, kvlink
+from tests.support import kv
+node = kvlink.start()
+src = kv.place(node, kv.LARGE).fill(seed=5)
+print(json.dumps([node.address, src.cache.id]))
+sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def device():
+    return "cpu"
+
+
+def test_auto_chooses_local_on_one_host(pair):
+    assert pair.d.link(pair.p.address).transport == "local"
+    assert pair.d.check(pair.p.address).transport == "local"
+
+
+def test_on_a_local_link_only_small_transfers_ride_the_socket(make_pair, home, verb, fleet):
+    pair = make_pair("small")
+    relay, src, dst = (
+        fleet.relay(pair.server(verb).address),
+        pair.source(LARGE),
+        pair.poisoned(LARGE),
+    )
+    large = pair.move(verb, src, (range(4, 64),), dst, (range(60),), via=relay)
+    assert large.paths == ("mapped" if home == "standalone" else "readv",)
+    assert relay.carried < large.nbytes / 100
+    small = pair.move(verb, src, (range(4),), dst, (range(60, 64),), via=relay)
+    assert (small.nbytes, small.paths, small.transport) == (1 << 20, ("socket",), "local")
+    assert relay.carried > small.nbytes
+    dst.receives(src, [*range(4, 64), *range(4)], range(64))
+    dst.verify()
+
+
+@embedded
+@pytest.mark.parametrize("allocated", [True, False])
+def test_local_maps_allocated_sources_and_reads_registered_ones(make_pair, verb, allocated):
+    pair = make_pair("local")
+    src, dst = pair.source(allocated=allocated), pair.poisoned(allocated=not allocated)
+    result = pair.move(verb, src, ([3, 1],), dst, ([0, 5],))
+    assert result.paths == ("mapped" if allocated else "readv",)
+    dst.receives(src, [3, 1], [0, 5])
+    dst.verify()
+
+
+def test_local_reads_the_tensors_of_an_engine_in_another_process(fleet):
+    address, cache_id = fleet.python("-c", ENGINE).said()
+    node = fleet.node()
+    src, dst = kv.KV(LARGE, LARGE.tensors()).fill(seed=5), kv.poisoned(node, LARGE)
+    blocks = range(63, 3, -1)
+    transfer = node.pull(address, kvlink.Region(cache_id, blocks), dst.region(range(60)))
+    assert transfer.result(WAIT_S).paths == ("readv",)
+    dst.receives(src, blocks, range(60))
+    dst.verify()
+
+
+def test_a_large_transfer_is_striped_over_connections(pair, verb, fleet):
+    relay, src, dst = (
+        fleet.relay(pair.server(verb).address),
+        pair.source(LARGE),
+        pair.poisoned(LARGE),
+    )
+    relay.pause(after=1 << 20)
+    transfer = pair.start(verb, src, EVERY, dst, EVERY, via=relay)
+    until(lambda: sum(stream.stalled for stream in relay.streams) == 3, "three stripes")
+    relay.resume()
+    assert transfer.result(WAIT_S).nbytes == dst.receives(src, *EVERY, *EVERY)
+    assert relay.carried < 1.01 * src.nbytes
+    dst.verify()
+
+
+@embedded
+@pytest.mark.parametrize("way", ["tcp", "local"])
+def test_transposed_kv_moves_through_less_staging_than_its_size(make_pair, way, verb):
+    pair, spec = make_pair(way, max_staging_bytes=4096), Spec(blocks=40)
+    src, dst = pair.source(spec), pair.poisoned(spec.but(order="kv block head token dim"))
+    pair.move(verb, src, (range(40),), dst, (range(40),))
+    dst.receives(src, range(40), range(40))
+    dst.verify()
+
+
+@embedded
+@pytest.mark.parametrize(("way", "allocated"), [("tcp", False), ("local", False), ("local", True)])
+def test_a_transfer_makes_no_copy_of_its_size(make_pair, way, allocated, verb):
+    pair, spec = make_pair(way), LARGE.but(layers=16)
+    src, dst = (kv.place(node, spec, allocated=allocated) for node in (pair.p, pair.d))
+    tracemalloc.start()
+    try:
+        result = pair.move(verb, src, (range(63, -1, -1),), dst, EVERY)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert result.nbytes == 64 << 20 and peak < result.nbytes / 16
