@@ -1,5 +1,6 @@
 """The `kvlink` command. To add a subcommand, write a function and list it here."""
 
+import io
 import sys
 from importlib import metadata
 from typing import Annotated, Any, NoReturn
@@ -33,6 +34,8 @@ def _root(
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a peer's name may not fit the locale
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(_app(sys.argv[1:] or ["--help"], prog_name="kvlink", standalone_mode=False))
     except KVLinkError as error:

@@ -71,6 +71,11 @@ def test_names_and_keys_stay_text(shell, node):
         assert shell.json("status")["keys"][0]["key"] == odd
 
 
+def test_a_name_outside_the_locale_is_escaped(shell, node):
+    with kvlink.start(name="été") as peer:
+        assert r"\xe9t\xe9" in shell.text("link", peer.address, PYTHONIOENCODING="ascii")
+
+
 def test_unlink_waits_for_a_running_transfer_and_force_cancels_it(shell, node, peer):
     source, cache = (each.allocate(2, (4, 8), torch.uint8) for each in (peer, node))
     lease = peer.publish("slow", source.region([0]), layered=True, keep=True, ttl_s=120)
