@@ -26,6 +26,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     listen: str = "127.0.0.1:0"
     advertise: str | None = None  # the address peers should dial, where it is not `listen`
     control: str | None = None
+    control_group: str | None = None  # may use an ipc:// control socket, beside our own user
     name: Annotated[str, Meta(max_length=255)] = msgspec.field(default_factory=socket.gethostname)
     role: Role = "mixed"
     secret: str | None = None

@@ -70,7 +70,11 @@ class Link:
         self.stats = Stats()
         self.error: KVLinkError | None = None
         self._on_gone: Callable[[Link], None] | None = on_gone
-        self._queues: dict[Lane, _Queue] = {"control": _Queue(), "small": _Queue(), "bulk": _Queue()}
+        self._queues: dict[Lane, _Queue] = {
+            "control": _Queue(),
+            "small": _Queue(),
+            "bulk": _Queue(),
+        }
         self._idle: list[Entity] = []
         self._connecting: Peer | None = None
         self._known: Identity | None = None
@@ -90,8 +94,13 @@ class Link:
 
     def leave(self, user: User) -> None:
         del self.users[user]
+        self.settle()
+
+    def settle(self) -> None:
         while self.on_unused and not self.users:
             self.on_unused.pop()()
+        if not self.users and self._known is None:  # whoever wanted it has given up
+            self.close(LinkError(f"the link to {self.address} never came up"), bye=True)
 
     def _dispatch(self) -> None:
         peer, most = self.peer, self.context.settings.connections

@@ -12,6 +12,7 @@ from kvlink.entity.peer import Peer
 from kvlink.errors import DeadlineError, KVLinkError, LinkError, typed
 
 Reply = Callable[[Any], None]  # takes the result, or a KVLinkError
+FindLinks = Callable[["Operation"], None]  # has the operation use each link that it needs
 
 _HANG_UP_S = 1.0  # how long a stopped push waits to hear that the peer has stopped writing
 
@@ -120,7 +121,7 @@ class Operation:
 class Ask(Operation):
     """One exchange with each of some peers. One peer's failure does not stop the others."""
 
-    def to(self, links: list[Link], talk: Callable[..., Any], then: Callable[[Any], Any]) -> None:
+    def each(self, talk: Callable[..., Any], then: Callable[[Any], Any]) -> None:
         """The outcome is the first error, or else `then` of the last result."""
         failures: list[KVLinkError] = []
 
@@ -132,6 +133,5 @@ class Ask(Operation):
             failures.append(error)
             answered(None)
 
-        for link in links:
-            self.use(link)
+        for link in self.links:
             self.submit(Job(link, "control", talk, answered, refused))

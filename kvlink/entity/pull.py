@@ -6,6 +6,7 @@ from kvlink.cache import plan as plans
 from kvlink.entity import flow
 from kvlink.entity.entity import Entity
 from kvlink.entity.link import Job, Link
+from kvlink.entity.operation import FindLinks
 from kvlink.entity.peer import Peer
 from kvlink.entity.remote import Leg, Remote
 from kvlink.entity.transfer import require_apart, require_pairs
@@ -19,11 +20,11 @@ class Pull(Remote):
     writes = False
 
     def begin(
-        self, links: list[Link], sources: Sequence[Place], targets: Sequence[Place], consume: bool
+        self, find: FindLinks, sources: Sequence[Place], targets: Sequence[Place], consume: bool
     ) -> None:
         require_pairs(sources, targets)
         self._consume = consume
-        self.connect(links, targets, sources)
+        self.connect(find, targets, sources)
 
     def plan(self) -> None:
         for index, side in enumerate(self.sides):

@@ -6,7 +6,7 @@ from kvlink.cache import plan as plans
 from kvlink.entity import flow
 from kvlink.entity.entity import Entity
 from kvlink.entity.link import Link
-from kvlink.entity.operation import Ask
+from kvlink.entity.operation import Ask, FindLinks
 from kvlink.entity.peer import Peer
 from kvlink.entity.remote import Leg, Remote
 from kvlink.entity.transfer import require_pairs
@@ -21,13 +21,13 @@ class Push(Remote):
     writes = True
 
     def begin(
-        self, links: list[Link], sources: Sequence[Place], targets: Sequence[Place], meta: bytes
+        self, find: FindLinks, sources: Sequence[Place], targets: Sequence[Place], meta: bytes
     ) -> None:
         require_pairs(sources, targets)
         self.context.keys.check_meta(meta)
         self.meta = meta
         self._spans: dict[tuple[Leg, int], Span] = {}
-        self.connect(links, sources, targets)
+        self.connect(find, sources, targets)
 
     def known(self, leg: Leg) -> bool:
         """A rank with nothing to send need not wait: the others may have ended the expect."""
@@ -91,4 +91,5 @@ class Push(Remote):
 
     def _abandon(self, link: Link, notice: Abandon) -> None:
         ask = Ask(self.context, self.context.settings.peer_timeout_s, lambda _: None)
-        ask.guarded(ask.to, [link], lambda entity, _: entity.ask(notice, Done), lambda _: None)
+        ask.use(link)
+        ask.guarded(ask.each, lambda entity, _: entity.ask(notice, Done), lambda _: None)

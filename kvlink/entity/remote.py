@@ -9,6 +9,7 @@ from kvlink.cache import window as windows
 from kvlink.cache.plan import Move
 from kvlink.entity.entity import Entity
 from kvlink.entity.link import Job, Lane, Link
+from kvlink.entity.operation import FindLinks
 from kvlink.entity.peer import Peer, Word
 from kvlink.entity.transfer import Task, Transfer
 from kvlink.errors import BusyError, InvalidRequestError, KVLinkError, LinkError
@@ -43,17 +44,17 @@ class Remote(Transfer):
     legs: Sequence[Leg] = ()
     planned = False
 
-    def connect(self, links: Sequence[Link], ours: Sequence[Place], theirs: Sequence[Place]) -> None:
+    def connect(self, find: FindLinks, ours: Sequence[Place], theirs: Sequence[Place]) -> None:
         context, target = self.context, theirs[0].target
         self.id, self.places = context.new_id(), tuple(theirs)
         self.key = target if isinstance(target, str) else None
-        self._validate(links)
         self.sides = self.hold(ours)
         self.tags = tuple(side.cache.tag for side in self.sides)
-        self.legs = [Leg(link) for link in links]
-        for link in links:
+        find(self)
+        self._validate(self.links)
+        self.legs = [Leg(link) for link in self.links]
+        for link in self.links:
             link.transfers += 1
-            self.use(link)
         for leg in self.legs:
             if not self._recall(leg):
                 self._describe(leg)
@@ -212,7 +213,9 @@ class Remote(Transfer):
         return not self.planned or leg.landed_bytes < leg.total_bytes
 
     def waiting_for(self) -> str:
-        layers = {layer for leg in self.legs for _, move in leg.waiting for layer in move.src.layers}
+        layers = {
+            layer for leg in self.legs for _, move in leg.waiting for layer in move.src.layers
+        }
         if layers and not any(leg.running for leg in self.legs):
             return f"layers {sorted(layers)!s:.200} never became ready"
         for leg in self.legs:

@@ -143,7 +143,9 @@ class Server:
                 context.count(error)
                 loud = type(error) is KVLinkError
                 level = logging.ERROR if loud else logging.DEBUG
-                log.log(level, "serving %s: %s", entity.channel.name, error, exc_info=loud and error)
+                log.log(
+                    level, "serving %s: %s", entity.channel.name, error, exc_info=loud and error
+                )
             self._put_back(entity, guest)
 
     def _dispatch(self, entity: Entity, guest: Guest) -> None:

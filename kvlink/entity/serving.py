@@ -95,7 +95,9 @@ def _describe(context: Context, peer: Peer, request: Describe) -> Described:
         raise InvalidRequestError("a description needs one tag for each region")
     name, pairs = request.places[0].target, list(zip(request.places, request.tags, strict=True))
     if isinstance(name, int):
-        caches = [context.caches.get(p.target if isinstance(p.target, int) else 0) for p, _ in pairs]
+        caches = [
+            context.caches.get(p.target if isinstance(p.target, int) else 0) for p, _ in pairs
+        ]
         for cache, tag in zip(caches, request.tags, strict=True):
             cache.require_tag(tag)
         return Described(tuple(Extent(cache.layout, None, None, (0, 0), ()) for cache in caches))

@@ -17,7 +17,11 @@ _Sheet = tuple[int, int]  # a first layer's tensor, and the step to the next lay
 
 
 def copy(source: Span, target: Span, staging: Staging, check: Check) -> None:
-    if source.memory.on_host and target.memory.on_host and _strided(source.walk, target.walk, check):
+    if (
+        source.memory.on_host
+        and target.memory.on_host
+        and _strided(source.walk, target.walk, check)
+    ):
         return
     with staging.receiving.slot(check) as slot:
         relay(end_of(source), end_of(target), slot, check)
@@ -34,7 +38,10 @@ def _strided(source: Walk, target: Walk, check: Check) -> bool:
     """One numpy copy a box, across all evenly spaced layers. False if that would not pay."""
     work, copies = [], 0
     for ours, theirs in zip(source.pieces, target.pieces, strict=True):
-        bases = source.bases[source.entries, ours.tensor], target.bases[target.entries, theirs.tensor]
+        bases = (
+            source.bases[source.entries, ours.tensor],
+            target.bases[target.entries, theirs.tensor],
+        )
         for layers, read, written in _sheets(*bases):
             boxes = _merged(ours, theirs, _MOST_COPY_BYTES // (layers * ours.box.nbytes))
             src, dst = _Sheets(read, layers, ours), _Sheets(written, layers, theirs)

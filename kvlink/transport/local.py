@@ -50,7 +50,9 @@ class Shown:
         self.card = Card(os.getpid(), token, ctypes.addressof(self._copy), fd)
 
 
-def offer(source: Span, layout: Layout, table: Ints, cut: Cut, ways: tuple[str, ...]) -> Offer | None:
+def offer(
+    source: Span, layout: Layout, table: Ints, cut: Cut, ways: tuple[str, ...]
+) -> Offer | None:
     """What a receiver with these `ways` needs to read `source` itself, if it can."""
     memory, segment = source.memory, source.memory.segment
     if segment is not None and "mapped" in ways:

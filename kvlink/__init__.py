@@ -1,0 +1,47 @@
+"""kvlink moves KV caches between LLM prefill and decode workers. See docs/api.md."""
+
+from kvlink.client.cache import Cache
+from kvlink.client.client import Client, connect, start
+from kvlink.client.handle import Handle
+from kvlink.client.transfers import Lease, Transfer
+from kvlink.errors import (
+    AuthError,
+    BusyError,
+    CancelledError,
+    CapacityError,
+    ClosedError,
+    DeadlineError,
+    IncompatibleError,
+    InvalidRequestError,
+    KVLinkError,
+    LinkError,
+    NotFoundError,
+)
+from kvlink.values import CheckResult, KeyInfo, Link, Region, Shard, TransferResult
+
+__all__ = [
+    "AuthError",
+    "BusyError",
+    "Cache",
+    "CancelledError",
+    "CapacityError",
+    "CheckResult",
+    "Client",
+    "ClosedError",
+    "DeadlineError",
+    "Handle",
+    "IncompatibleError",
+    "InvalidRequestError",
+    "KVLinkError",
+    "KeyInfo",
+    "Lease",
+    "Link",
+    "LinkError",
+    "NotFoundError",
+    "Region",
+    "Shard",
+    "Transfer",
+    "TransferResult",
+    "connect",
+    "start",
+]

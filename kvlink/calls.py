@@ -1,0 +1,241 @@
+"""What a client asks of its daemon. Embedded, these go straight in; standalone, over ZeroMQ.
+
+As on links, a later version may append fields that have defaults, and add tags.
+"""
+
+import hashlib
+import hmac
+from typing import Any
+
+import msgspec
+
+from kvlink.errors import InvalidRequestError
+from kvlink.protocol import Layout, Refusal, Seconds
+from kvlink.values import CheckResult, KeyInfo, Link, Place, TransferResult
+
+VERSION = 1
+LIFELINE_SUFFIX = ".fd"
+PING_S = 1.0
+SILENCE_S = 15.0  # ends a client that has no lifeline, at both ends
+
+Places = tuple[Place, ...]
+
+
+class PeerRef(msgspec.Struct, frozen=True, array_like=True):
+    address: str
+    on_demand: bool
+
+
+Peers = tuple[PeerRef, ...]
+
+
+class Call(msgspec.Struct, frozen=True, array_like=True, tag=True):
+    pass
+
+
+class Attach(Call, frozen=True):
+    version: int
+    proof: bytes
+
+
+class Alive(Call, frozen=True):
+    pass
+
+
+class Detach(Call, frozen=True):
+    """Answered when all the client's transfers have ended."""
+
+
+class Status(Call, frozen=True):
+    pass
+
+
+class MakeLink(Call, frozen=True):
+    address: str
+    transport: str
+    timeout_s: Seconds
+
+
+class Unlink(Call, frozen=True):
+    address: str
+    force: bool
+    timeout_s: Seconds
+
+
+class Check(Call, frozen=True):
+    peer: PeerRef
+    timeout_s: Seconds
+
+
+class Stat(Call, frozen=True):
+    key: str
+    peer: PeerRef | None
+    timeout_s: Seconds
+
+
+class Allocate(Call, frozen=True):
+    layout: Layout
+    tag: str
+    device: str
+
+
+class Register(Call, frozen=True):
+    """Only for an embedded daemon."""
+
+    layout: Layout
+    tag: str
+    memory: Any
+
+
+class Alias(Call, frozen=True):
+    """Registers views of a cache that the daemon allocated."""
+
+    layout: Layout
+    tag: str
+    cache_id: int
+    offsets: bytes
+
+
+class Free(Call, frozen=True):
+    cache_id: int
+
+
+class SetTag(Call, frozen=True):
+    cache_id: int
+    tag: str
+
+
+class Publish(Call, frozen=True):
+    """Acknowledged when the key is visible, and answered when the lease ends."""
+
+    key: str
+    places: Places
+    ttl_s: Seconds
+    keep: bool
+    meta: bytes
+    gated: bool  # nothing is touched before `Ready`
+
+
+class Expect(Call, frozen=True):
+    key: str
+    places: Places
+    timeout_s: Seconds
+    gated: bool
+
+
+class Pull(Call, frozen=True):
+    peers: Peers
+    sources: Places
+    targets: Places
+    timeout_s: Seconds
+    consume: bool
+    gated: bool
+
+
+class Push(Call, frozen=True):
+    peers: Peers
+    sources: Places
+    targets: Places
+    timeout_s: Seconds
+    meta: bytes
+    gated: bool
+
+
+class Copy(Call, frozen=True):
+    sources: Places
+    targets: Places
+    timeout_s: Seconds
+    gated: bool
+
+
+class Renew(Call, frozen=True):
+    key: str
+    peers: Peers | None
+    timeout_s: Seconds
+
+
+class Release(Call, frozen=True):
+    key: str
+    peers: Peers | None
+    timeout_s: Seconds
+
+
+class Cancel(Call, frozen=True):
+    call_id: int
+
+
+class Ready(Call, frozen=True):
+    call_id: int
+    layers: tuple[int, ...] | None
+
+
+class Layer(Call, frozen=True):
+    """Answered when one layer of a transfer has landed."""
+
+    call_id: int
+    layer: int
+
+
+class Attached(msgspec.Struct, frozen=True, tag="attached"):
+    token: bytes
+    address: str
+    lifeline: str  # its abstract name, where it is not beside an ipc path
+    max_message_bytes: int
+
+
+class Allocated(msgspec.Struct, frozen=True, tag="allocated"):
+    cache_id: int
+    memory: Any = None  # embedded, the Memory itself; standalone, a descriptor is on the lifeline
+
+
+class Report(msgspec.Struct, frozen=True, tag="report"):
+    data: dict[str, Any]
+
+
+class Ack(msgspec.Struct, frozen=True, tag="ack"):
+    """Not the answer: the call has taken effect, and goes on."""
+
+
+_Wire = (
+    Attach | Alive | Detach | Status | MakeLink | Unlink | Check | Stat | Allocate | Alias | Free
+    | SetTag | Publish | Expect | Pull | Push | Copy | Renew | Release | Cancel | Ready | Layer
+)  # fmt: skip
+_Value = Attached | Allocated | Report | Ack | Link | CheckResult | TransferResult | KeyInfo | str
+
+
+class Envelope(msgspec.Struct, frozen=True, array_like=True):
+    token: bytes
+    call_id: int
+    call: msgspec.Raw  # decoded apart, so that a bad one can be answered
+
+
+class Answer(msgspec.Struct, frozen=True, array_like=True):
+    call_id: int
+    value: _Value | None = None
+    error: Refusal | None = None
+
+
+encode = msgspec.msgpack.Encoder().encode
+decode_answer = msgspec.msgpack.Decoder(Answer).decode
+_envelopes = msgspec.msgpack.Decoder(Envelope)
+_calls: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(_Wire)
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def decode_envelope(body: bytes) -> Envelope:
+    try:
+        return _envelopes.decode(body)
+    except _MALFORMED as error:
+        raise InvalidRequestError(f"malformed message: {error!s:.300}") from None
+
+
+def decode_call(envelope: Envelope) -> Call:
+    try:
+        return _calls.decode(envelope.call)
+    except _MALFORMED as error:
+        raise InvalidRequestError(f"malformed call: {error!s:.300}") from None
+
+
+def derive(secret: str, purpose: str) -> bytes:
+    """32 bytes that only a holder of the secret knows."""
+    return hmac.digest(secret.encode(), f"kvlink control {purpose}".encode(), hashlib.sha256)

@@ -1,0 +1,1 @@
+"""The client: one API over an embedded daemon or a standalone one."""

@@ -1,0 +1,70 @@
+"""A caller's arguments, checked and turned into what calls carry."""
+
+import numbers
+from collections.abc import Sequence
+
+from kvlink import calls
+from kvlink.errors import InvalidRequestError
+from kvlink.values import Link, Place, Region
+
+Peer = Link | str
+Peers = Peer | Sequence[Peer]
+Regions = Region | Sequence[Region]
+Named = Region | str | Sequence[Region | str]  # a peer's regions, where "key" is Region("key")
+
+DAEMON_S = 30.0  # for an answer that needs no peer
+
+
+def seconds(name: str, value: float) -> float:
+    real = type(value) in (int, float) or (isinstance(value, numbers.Real) and value is not True)
+    if not real or not 0 < value <= 1e9:
+        raise InvalidRequestError(f"{name} must be seconds, above 0 and up to 1e9: {value!r:.80}")
+    return float(value)
+
+
+def text(name: str, value: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequestError(f"{name} must be a str, not {value!r:.80}")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequestError(f"{name} is not valid Unicode: {value!r:.80}") from None
+    return value
+
+
+def data(name: str, value: bytes) -> bytes:
+    if not isinstance(value, bytes | bytearray | memoryview):
+        raise InvalidRequestError(f"{name} must be bytes, not {type(value).__name__}")
+    return bytes(value)
+
+
+def peer(value: Peer) -> calls.PeerRef:
+    if isinstance(value, Link):
+        return calls.PeerRef(value.address, False)
+    if isinstance(value, str):
+        return calls.PeerRef(text("an address", value), True)
+    raise InvalidRequestError(f"a peer is a link or an address, not {value!r:.80}")
+
+
+def peers(value: Peers) -> calls.Peers:
+    if isinstance(value, str | Link) or not isinstance(value, Sequence):
+        return (peer(value),)
+    return tuple(map(peer, value))
+
+
+def _place(value: Region | str) -> Place:
+    place = Place(value) if isinstance(value, str) else getattr(value, "_place", None)
+    if not isinstance(place, Place):
+        raise InvalidRequestError(f"a region is a kvlink.Region or a key, not {value!r:.80}")
+    if isinstance(place.target, str):
+        text("the key", place.target)
+    return place
+
+
+def places(value: Named, count: int = 1) -> calls.Places:
+    """A lone key stands for all its `count` regions."""
+    if isinstance(value, Region | str) or not isinstance(value, Sequence):
+        place = _place(value)
+        return (place,) * (count if count > 1 and place == Place(place.target) else 1)
+    return tuple(map(_place, value))

@@ -1,0 +1,72 @@
+"""A cache, as its client holds it."""
+
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from kvlink import calls
+from kvlink.cache.memory import Mapped
+from kvlink.client import arguments
+from kvlink.client.handle import Handle
+from kvlink.client.home import Home
+from kvlink.errors import ClosedError
+from kvlink.protocol import Layout
+from kvlink.values import Blocks, Region, Tokens, whole_number
+
+
+class Cache:
+    """Made by `Client.allocate` or `Client.register`. `tensors` has one entry a layer."""
+
+    def __init__(
+        self, home: Home, id: int, tensors: list[Any], tag: str, known: dict[int, "Facts"]
+    ) -> None:
+        self.id, self.tensors = id, tensors
+        self._home, self._tag, self._known = home, tag, known
+
+    @property
+    def tag(self) -> str:
+        """Model, weights version, packing: it must match the peer's. A new one ends the keys."""
+        return self._tag
+
+    @tag.setter
+    def tag(self, tag: str) -> None:
+        self._home.wait(calls.SetTag(self.id, arguments.text("tag", tag)), arguments.DAEMON_S)
+        self._tag = tag
+
+    def region(
+        self, blocks: Blocks, tokens: Tokens = None, layers: Iterable[int] | None = None
+    ) -> Region:
+        """Token t lives in `blocks[t // block_size]`. `layers` holds global ids."""
+        return Region(self.id, blocks, tokens, layers)
+
+    def batch(
+        self, index: int, tokens: Tokens = None, layers: Iterable[int] | None = None
+    ) -> Region:
+        """One row of a contiguous cache."""
+        return Region(self.id, [whole_number("a batch index", index)], tokens, layers)
+
+    def free(self) -> Handle[None]:
+        """Refuse the id from now on. The handle ends after its last key and transfer have.
+
+        Its tensors stay valid while they are referenced.
+        """
+        self._known.pop(self.id, None)
+        handle, home = Handle[None](), self._home
+        try:
+            home.acknowledged(home.new_id(), calls.Free(self.id), handle, arguments.DAEMON_S)
+        except ClosedError:
+            handle = Handle()
+            handle._end(None)
+        return handle
+
+    def __repr__(self) -> str:
+        return f"Cache(id={self.id}, layers={len(self.tensors)}, tag={self._tag!r})"
+
+
+class Facts:
+    """What a client remembers of each of its live caches."""
+
+    def __init__(self, layout: Layout, device: str, mapped: Mapped | None) -> None:
+        self.layers, self.device = frozenset(layout.layer_ids), device
+        # Where it is mapped, if we allocated it. Only its tensors keep that alive.
+        self.mapped = mapped and weakref.ref(mapped)

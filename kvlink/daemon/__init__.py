@@ -1,0 +1,1 @@
+"""Wiring: threads, timers, the listener and the control service."""

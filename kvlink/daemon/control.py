@@ -1,0 +1,239 @@
+"""The control service: clients in other processes.
+
+Calls travel over ZeroMQ. A client on this host also holds a lifeline, a unix socket that carries
+the descriptors of allocated memory, and whose end proves to each side that the other has gone.
+"""
+
+import contextlib
+import functools
+import hmac
+import logging
+import secrets
+import select
+import socket
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+import zmq
+
+from kvlink import calls
+from kvlink.cache.memory import Memory
+from kvlink.daemon.core import Core
+from kvlink.daemon.endpoint import Endpoint
+from kvlink.daemon.session import Session
+from kvlink.errors import (
+    AuthError,
+    BusyError,
+    ClosedError,
+    IncompatibleError,
+    InvalidRequestError,
+    KVLinkError,
+)
+from kvlink.mailbox import Mailbox
+from kvlink.protocol import Refusal
+
+log = logging.getLogger("kvlink")
+
+_MAX_CLIENTS = 1024
+_STALLED_S = 5.0
+
+
+@dataclass(slots=True, eq=False)
+class _Client:
+    token: bytes
+    route: bytes
+    heard: float
+    lifeline: socket.socket | None = None
+    dropped: bool = False
+    session: Session = field(init=False)
+
+
+class Control:
+    def __init__(self, core: Core) -> None:
+        self._core, self._context = core, core.context
+        self._mailbox = Mailbox(zmq.ROUTER)
+        router = self._mailbox.socket
+        router.router_mandatory, router.maxmsgsize = True, core.context.settings.max_message_bytes
+        try:
+            self._endpoint = Endpoint(router, core.context.settings)
+        except BaseException:
+            self._mailbox.close()
+            raise
+        core.control = self._endpoint.text
+        self._endpoint.lifelines.setblocking(False)
+        self._mailbox.poller.register(self._endpoint.lifelines, select.EPOLLIN)
+        self._clients: dict[bytes, _Client] = {}
+        self._lifelines: dict[int, tuple[socket.socket, _Client | float]] = {}  # or when it came
+        self._stopped = False
+        self._swept = self._context.now()
+        self._thread = threading.Thread(target=self._run, name="kvlink-control", daemon=True)
+        self._thread.start()
+
+    def healthy(self) -> bool:
+        return self._context.now() - self._swept < _STALLED_S
+
+    def _run(self) -> None:
+        while not self._stopped:
+            try:
+                frames = self._mailbox.receive()
+                ready = self._mailbox.wait(calls.PING_S) if frames is None else []
+                with self._context.lock:
+                    if frames is not None:
+                        self._message(frames)
+                    for fd in ready:
+                        self._lifeline_event(fd)
+                    if self._context.now() - self._swept > calls.PING_S:
+                        self._sweep()
+            except Exception:
+                log.exception("the control service failed on a message")
+
+    def _message(self, frames: list[bytes]) -> None:
+        route, id = frames[0], 0
+        try:
+            if len(frames) != 2:
+                raise InvalidRequestError(f"malformed message: {len(frames) - 1} frames")
+            envelope = calls.decode_envelope(frames[1])
+            id = envelope.call_id
+            call = calls.decode_call(envelope)
+            if isinstance(call, calls.Attach):
+                self._post(route, id, self._attach(route, call))
+                return
+            client = self._clients.get(envelope.token)
+            if client is None or client.route != route:  # after a reconnect, messages may be lost
+                if client is not None:
+                    self._drop(client)
+                    return
+                raise ClosedError("the daemon has restarted, or has dropped this client")
+        except KVLinkError as error:
+            self._context.count(error)
+            self._post(route, id, error)
+            return
+        client.heard = self._context.now()
+        if isinstance(call, calls.Alive):
+            self._send(client, id, None)
+        elif isinstance(call, calls.Detach):
+            client.session.close(lambda: self._send(client, id, None))
+        else:
+            client.session.handle(id, call)
+
+    def _attach(self, route: bytes, call: calls.Attach) -> calls.Attached:
+        settings = self._context.settings
+        if call.version > calls.VERSION:
+            raise IncompatibleError(
+                f"the client speaks control version {call.version}, "
+                f"and the daemon {calls.VERSION}: upgrade the daemon"
+            )
+        if self._endpoint.text.startswith("tcp://") and not (
+            settings.secret
+            and hmac.compare_digest(call.proof, calls.derive(settings.secret, "proof"))
+        ):
+            raise AuthError("the secret is wrong")
+        if len(self._clients) >= _MAX_CLIENTS:
+            raise BusyError(f"the daemon already has {_MAX_CLIENTS} clients")
+        client = _Client(secrets.token_bytes(16), route, self._context.now())
+        client.session = Session(self._core, functools.partial(self._send, client))
+        self._clients[client.token] = client
+        address, lifeline = self._context.identity.address, self._endpoint.lifeline_name
+        return calls.Attached(client.token, address, lifeline, settings.max_message_bytes)
+
+    def _send(self, client: _Client, id: int, outcome: Any) -> None:
+        if client.dropped:
+            return
+        sent = True
+        if isinstance(outcome, calls.Allocated) and outcome.memory is not None:
+            sent = self._share(client, id, outcome.memory)
+            outcome = calls.Allocated(outcome.cache_id)
+        if not (sent and self._post(client.route, id, outcome)):
+            self._context.after(0, lambda: self._drop(client))
+
+    def _share(self, client: _Client, id: int, memory: Memory) -> bool:
+        assert memory.segment is not None
+        if client.lifeline is None:
+            return False
+        try:
+            socket.send_fds(client.lifeline, [id.to_bytes(8, "little")], [memory.segment.fd])
+        except OSError:
+            return False
+        return True
+
+    def _post(self, route: bytes, id: int, outcome: Any) -> bool:
+        failed = isinstance(outcome, KVLinkError)
+        answer = (
+            calls.Answer(id, None, Refusal.of(outcome)) if failed else calls.Answer(id, outcome)
+        )
+        try:
+            self._mailbox.send((route, calls.encode(answer)))
+        except zmq.ZMQError:
+            return False
+        return True
+
+    def _lifeline_event(self, fd: int) -> None:
+        if fd == self._endpoint.lifelines.fileno():
+            with contextlib.suppress(OSError):
+                sock = self._endpoint.lifelines.accept()[0]
+                sock.setblocking(False)
+                self._lifelines[sock.fileno()] = sock, self._context.now()
+                self._mailbox.poller.register(sock, select.EPOLLIN)
+            return
+        if fd not in self._lifelines:
+            return
+        sock, owner = self._lifelines[fd]
+        try:
+            client = self._clients.get(sock.recv(64))
+            if isinstance(owner, float) and client is not None and client.lifeline is None:
+                sock.send(b"+")
+                client.lifeline, self._lifelines[fd] = sock, (sock, client)
+                return
+        except BlockingIOError:
+            return
+        except OSError:
+            pass
+        if isinstance(owner, _Client):
+            self._drop(owner)
+        else:
+            self._unwatch(sock).close()
+
+    def _unwatch(self, sock: socket.socket) -> socket.socket:
+        del self._lifelines[sock.fileno()]
+        self._mailbox.poller.unregister(sock)
+        return sock
+
+    def _sweep(self) -> None:
+        now = self._context.now()
+        stalled, self._swept = now - self._swept > _STALLED_S, now
+        for client in list(self._clients.values()):
+            if stalled:  # we were the silent one
+                client.heard = now
+            elif client.lifeline is None and now - client.heard > calls.SILENCE_S:
+                self._drop(client)
+        for sock, owner in list(self._lifelines.values()):
+            if isinstance(owner, float) and now - owner > _STALLED_S:
+                self._unwatch(sock).close()
+
+    def _drop(self, client: _Client) -> None:
+        """Its lifeline closes last, as the word that nothing writes its memory any more."""
+        if client.dropped:
+            return
+        client.dropped = True
+        lifeline = client.lifeline and self._unwatch(client.lifeline)
+
+        def ended() -> None:
+            del self._clients[client.token]
+            if lifeline is not None:
+                lifeline.close()
+
+        client.session.close(ended)
+
+    def close(self) -> None:
+        """Call when the core is idle."""
+        self._stopped = True
+        self._mailbox.wake()
+        self._thread.join()
+        with self._context.lock:
+            for client in self._clients.values():
+                client.dropped = True
+        self._mailbox.close(linger_ms=200)
+        for sock, _ in self._lifelines.values():
+            sock.close()
+        self._endpoint.close()

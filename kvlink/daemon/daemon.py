@@ -1,0 +1,65 @@
+"""The daemon, in either home: a core on real threads, a port, and perhaps a control service."""
+
+import contextlib
+import resource
+import threading
+import time
+
+from kvlink.daemon.core import Core
+from kvlink.daemon.listener import Listener
+from kvlink.daemon.threads import Threads
+from kvlink.settings import Settings
+
+
+class Daemon:
+    def __init__(self, settings: Settings) -> None:
+        _allow_descriptors()
+        self._closing = threading.Lock()
+        self._control = None
+        self._listener = Listener(settings)
+        self.address = self._listener.address
+        self._threads: Threads | None = Threads()
+        self.core = Core(settings, self._threads, self.address)
+        self._listener.start(self.core)
+        try:
+            if settings.control is not None:
+                from kvlink.daemon.control import Control  # ZeroMQ, only where it is used
+
+                self._control = Control(self.core)
+        except BaseException:
+            self.close()
+            raise
+
+    def healthy(self) -> bool:
+        """Whether every loop has made progress lately."""
+        control = self._control is None or self._control.healthy()
+        return control and self._listener.alive and self.core.healthy()
+
+    def close(self) -> None:
+        """Returns when nothing touches any cache."""
+        with self._closing:
+            if self._threads is None:
+                return
+            core, lock = self.core, self._threads.lock
+            self._listener.close()
+            with lock:
+                core.close()
+            while True:
+                with lock:
+                    if core.idle():
+                        core.release()
+                        break
+                time.sleep(0.002)
+            if self._control is not None:
+                self._control.close()
+            self._threads.stop()
+            self._threads = None
+
+
+def _allow_descriptors() -> None:
+    """The usual soft limit of 1,024 would end at a few hundred links."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1 << 16 if hard == resource.RLIM_INFINITY else min(hard, 1 << 16)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
