@@ -47,7 +47,7 @@ def resolved(endpoint: str) -> str:
 
 def server_key(secret: str) -> bytes:
     """The daemon's CURVE secret key, whose public half only holders of the secret can know."""
-    key: bytes = z85.encode(calls.derive(secret, "key"))  # type: ignore[no-untyped-call]
+    key: bytes = z85.encode(calls.derive(secret, "key"))
     return key
 
 

@@ -72,7 +72,8 @@ class Standalone(Home):
         answer = calls.decode_answer(frames[0])
         if answer.error is not None:
             raise errors.rebuild(answer.error.kind, answer.error.text)
-        assert isinstance(attached := answer.value, calls.Attached)
+        attached = answer.value
+        assert isinstance(attached, calls.Attached)
         self._token, self._limit = attached.token, attached.max_message_bytes
         self.address = attached.address
         beside = self._endpoint.removeprefix("ipc://") + calls.LIFELINE_SUFFIX

@@ -55,7 +55,7 @@ def survey(entries: Sequence[Entry]) -> tuple[list[Form], Memory]:
     """The forms of one layer's tensors, which all layers must share, and where they are."""
     if not entries:
         raise InvalidRequestError("a cache needs at least one layer")
-    layers = [list(e) if isinstance(e, tuple | list) else [e] for e in entries]
+    layers: list[list[Any]] = [list(e) if isinstance(e, tuple | list) else [e] for e in entries]
     forms = [_form(tensor) for tensor in layers[0]]
     for index, layer in enumerate(layers):
         if (found := [_form(tensor) for tensor in layer]) != forms:

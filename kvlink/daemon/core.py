@@ -20,7 +20,7 @@ _STALLED_S = 5.0
 class Core:
     def __init__(self, settings: Settings, runtime: Runtime, address: str) -> None:
         identity = Identity(settings.name, settings.role, secrets.token_hex(8), address)
-        # Ids stay exact in JSON, and a restart that meets an old one is a 1 in 2**32 chance at worst.
+        # Cache ids start at random, far from any earlier life's, and stay exact in JSON.
         self.context = context = Context(settings, runtime, identity, secrets.randbits(52))
         self.links, self.server, self.copier = Links(context), Server(context), Copier(context)
         self.operations: dict[Operation, None] = {}
@@ -79,6 +79,7 @@ class Core:
     def status(self) -> dict[str, Any]:
         context, now = self.context, self.context.now()
         identity, links = context.identity, self.links.by_address.values()
+        guests = self.server.guests.values()
         return {
             "name": identity.name,
             "role": identity.role,
@@ -87,7 +88,7 @@ class Core:
             "control": self.control,
             "uptime_s": round(now - self._started, 3),
             "healthy": self.healthy(),
-            "links": [link.status() for link in (*links, *self.server.guests.values())],
+            "links": [link.status() for link in links] + [guest.status() for guest in guests],
             "caches": context.caches.status(),
             "keys": context.keys.status(now),
             "key_count": len(context.keys.live),

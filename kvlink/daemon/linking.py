@@ -1,5 +1,6 @@
 """A client's calls about links."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from kvlink import address as addresses
@@ -79,7 +80,7 @@ class Unlinking(Operation):
         if not ends:
             raise NotFoundError(f"there is no link with {address}")
         self._left, self._address = set(ends), address
-        self._waits = [(end, lambda end=end: self._drop(end)) for end in ends]  # type: ignore[misc]
+        self._waits = [(end, functools.partial(self._drop, end)) for end in ends]
         forced = CancelledError(f"the link with {address} was unlinked by force")
         for end, drop in self._waits:
             end.on_unused.append(drop)

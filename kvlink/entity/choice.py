@@ -19,8 +19,8 @@ def require_known(transport: str) -> None:
 def choose(entity: Entity, peer: Peer, wanted: str) -> None:
     """The asker's side."""
     shown = None if wanted == "tcp" else Shown(peer.session, "asker")
-    chosen = entity.ask(Choose(wanted, shown and shown.card), Chosen)
-    memory = chosen.card and PeerMemory(chosen.card, peer.session, "server")
+    chosen = entity.ask(Choose(wanted, shown.card if shown else None), Chosen)
+    memory = PeerMemory(chosen.card, peer.session, "server") if chosen.card else None
     why = memory.why if memory else "tcp was asked for"
     ours = memory.ways if memory else ()
     if wanted == "local" and not (ours or chosen.ways):
@@ -33,7 +33,7 @@ def answer(entity: Entity, peer: Peer, request: Choose) -> Chosen:
     """The server's side."""
     require_known(request.transport)
     context, card = entity.context, request.card
-    memory = card and PeerMemory(card, peer.session, "asker")
+    memory = PeerMemory(card, peer.session, "asker") if card else None
     ours = memory.ways if memory else ()
     shown = [Shown(peer.session, "server")] if card else []
     chosen = Chosen(shown[0].card if shown else None, ours)

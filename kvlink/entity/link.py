@@ -136,7 +136,8 @@ class Link:
             with self.context.lock:
                 self._queues[job.lane].running -= 1
                 self._put_back(entity, peer)
-                self._mine = mine = [] if self.peer is peer else None
+                mine: list[Job] = []
+                self._mine = mine if self.peer is peer else None
                 try:
                     job.user.job_ended(job, result, error)
                     self._dispatch()

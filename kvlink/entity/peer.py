@@ -82,7 +82,7 @@ class Peer:
         try:
             data = self.pulse.channel.receive_now()
         except KVLinkError as error:
-            self.lose(LinkError(f"the link was lost: {error}"))
+            self.lose(error)
             return
         if not data:
             return

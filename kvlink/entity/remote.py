@@ -31,7 +31,7 @@ class Leg:
     ticket: int = 0
     asking: bool = False
     stale: bool = False  # the key changed while we were asking
-    windows: Sequence[windows.Window] = ()  # of caches named by id
+    by_id: Sequence[windows.Window] = ()  # of caches named by id
     waiting: list[Task] = field(default_factory=list)  # for their layers to be ready
     stripes: deque[tuple[int, Move, Lane]] = field(default_factory=deque)
     running: int = 0
@@ -89,7 +89,7 @@ class Remote(Transfer):
             if layout is None:
                 return False
             found.append(windows.by_id(layout, place, self.context.settings.max_region_blocks))
-        leg.peer, leg.windows = peer, found
+        leg.peer, leg.by_id = peer, found
         leg.described = Described(tuple(window.extent for window in found))
         return True
 
@@ -149,8 +149,8 @@ class Remote(Transfer):
 
     def check_theirs(self, leg: Leg, index: int, tokens: Span) -> None:
         """Each stripe is checked by the peer too, but none may move if another would be refused."""
-        if leg.windows:
-            leg.windows[index].check(tokens, written=self.writes)
+        if leg.by_id:
+            leg.by_id[index].check(tokens, written=self.writes)
 
     def advance(self) -> None:
         if not self.planned:

@@ -1,5 +1,6 @@
 """Every legal move of a link entity. docs/architecture.md draws this table."""
 
+import logging
 from enum import Enum, StrEnum, auto
 from typing import Protocol
 
@@ -56,6 +57,10 @@ TABLE: tuple[tuple[State, Event, State], ...] = (
 class Stateful(Protocol):
     state: State
 
+
+# At INFO it would log two lines a step into any program whose root logger is that loud.
+if (_log := logging.getLogger("transitions.core")).level == logging.NOTSET:
+    _log.setLevel(logging.WARNING)
 
 # One machine for all entities: `add_model` would keep each alive, and slows as they accumulate.
 _machine = Machine(model=None, states=State, initial=State.Init, auto_transitions=False)

@@ -37,7 +37,7 @@ for _call in (_libc.sendmsg, _libc.recvmsg):
     _call.argtypes = [ctypes.c_int, ctypes.POINTER(_Header), ctypes.c_int]
     _call.restype = ctypes.c_ssize_t
 _readv = _libc.process_vm_readv
-_readv.argtypes = [ctypes.c_int, *[ctypes.c_void_p, ctypes.c_ulong] * 2, ctypes.c_ulong]
+_readv.argtypes = (ctypes.c_int, *(ctypes.c_void_p, ctypes.c_ulong) * 2, ctypes.c_ulong)
 _readv.restype = ctypes.c_ssize_t
 
 

@@ -30,7 +30,7 @@ def _straight(channel: Channel, span: Span, run_bytes: int) -> bool:
 
 
 def send(channel: Channel, source: Span, staging: Staging, announce: Callable[[], None]) -> None:
-    """`announce` sends the header. A receiver takes a buffer only after it, when bytes will come."""
+    """`announce` sends the header. A receiver takes a buffer only after it, when bytes follow."""
     if _straight(channel, source, _SEND_RUN_BYTES):
         announce()
         channel.send_runs(source.walk.vectors(), source.walk.nbytes)
