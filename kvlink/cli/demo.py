@@ -10,7 +10,6 @@ import msgspec
 import typer
 from msgspec.structs import replace
 from rich.console import Console, Group
-from rich.table import Column, Table
 from rich.text import Text
 
 import kvlink
@@ -129,9 +128,9 @@ def _shown(report: show.Data) -> Group:
         "transport": f"{report['transport']} ({', '.join(report['paths'])})",
         "check": f"{len(report['token_ids'])} new tokens, {verdict} one-process generation",
     }
-    table = Table(
-        Column(style="bold"), Column(overflow="fold"), box=None, show_header=False, pad_edge=False
+    lines = (
+        Text.assemble((f"{'' if index else name:11}", "bold"), printable(line))
+        for name, value in rows.items()
+        for index, line in enumerate(value.split("\n"))
     )
-    for name, value in rows.items():
-        table.add_row(name, Text("\n".join(map(printable, value.split("\n")))))
-    return Group(table)
+    return Group(*lines)

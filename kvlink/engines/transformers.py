@@ -152,9 +152,9 @@ def _check_model(model: PreTrainedModel) -> None:
         raise _cannot_carry(model, "it cannot generate; load it with AutoModelForCausalLM")
     if model.config.is_encoder_decoder:
         raise _cannot_carry(model, "it is an encoder-decoder model")
-    if model._is_stateful:
+    if getattr(model, "_is_stateful", False):  # later versions show this in the cache's layers
         raise _cannot_carry(model, "it keeps a recurrent state")
-    if not model._supports_default_dynamic_cache():
+    if not model._supports_default_dynamic_cache():  # type: ignore[misc]
         raise _cannot_carry(model, "it has a cache class of its own")
     for index, layer in enumerate(DynamicCache(config=model.config).layers):
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvlink
 from tests.engines import models
+from tests.support.nodes import until
 
 MODEL = "distilbert/distilgpt2"
 TOKEN_BYTES = 6 * 2 * 768 * 4  # its layers, K and V, width, float32
@@ -158,10 +159,7 @@ def test_its_processes_die_with_it(shell):
     worker(shell, demo)
     assert len(children(shell)) == 3  # two daemons and the prefill process
     demo.kill()
-    deadline = time.monotonic() + 30
-    while children(shell):
-        assert time.monotonic() < deadline, children(shell)
-        time.sleep(0.05)
+    until(lambda: not children(shell), "its processes to end")
 
 
 def test_a_killed_model_process_is_named(shell):

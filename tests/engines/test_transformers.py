@@ -1,5 +1,4 @@
 import re
-import time
 
 import pytest
 import torch
@@ -8,9 +7,27 @@ from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
 import kvlink
 from kvlink.engines.transformers import prefill, pull
 from tests.engines.models import HEAD_SIZE, KV_HEADS, LAYERS, VOCABULARY, prompt, republish, tiny
+from tests.support.nodes import until
 
 NEW = 12
 KINDS = list(KV_HEADS)
+
+
+@pytest.fixture
+def p(pair):
+    return pair.p
+
+
+@pytest.fixture
+def d(pair):
+    return pair.d
+
+
+@pytest.fixture
+def alone(fleet):
+    node = fleet.node()
+    yield node
+    assert_freed(node)
 
 
 def reference(model, ids, **options):
@@ -28,10 +45,7 @@ def hand_over(p, d, model, ids, **options):
 
 
 def assert_freed(*nodes):
-    deadline = time.monotonic() + 10
-    while held := [cache for node in nodes for cache in node.status()["caches"]]:
-        assert time.monotonic() < deadline, held
-        time.sleep(0.01)
+    until(lambda: not any(node.status()["caches"] for node in nodes), "the caches to go")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -187,13 +201,6 @@ def test_memory_goes_when_the_key_ends_just_before_the_pull(p, d, monkeypatch):
     assert_freed(p, d)
 
 
-@pytest.fixture
-def alone():
-    with kvlink.start() as node:
-        yield node
-        assert_freed(node)
-
-
 @pytest.mark.parametrize(
     ("ids", "cause"),
     [
@@ -230,7 +237,7 @@ def latent_attention():
     ("make", "options", "cause"),
     [
         (t5, {}, "T5ForConditionalGeneration: it is an encoder-decoder"),
-        (lambda: tiny("mamba"), {}, "MambaForCausalLM: it keeps a recurrent state"),
+        (lambda: tiny("mamba"), {}, "cannot hand over the KV of MambaForCausalLM"),
         (lambda: tiny("lfm2", num_key_value_heads=2, full_attn_idxs=[1]), {}, "Lfm2ForCausalLM"),
         (latent_attention, {}, "keys and values are not all alike"),
         (lambda: AutoModel.from_config(tiny("gpt2").config), {}, "GPT2Model: it cannot generate"),
