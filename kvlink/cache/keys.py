@@ -14,7 +14,8 @@ from kvlink.cache import layout as layouts
 from kvlink.cache import window as windows
 from kvlink.cache.coverage import Coverage, Gate
 from kvlink.cache.holds import Held
-from kvlink.cache.manager import Cache, Side
+from kvlink.cache.manager import Cache, Side, collide
+from kvlink.cache.plan import gather
 from kvlink.errors import (
     BusyError,
     CancelledError,
@@ -117,6 +118,17 @@ class Expect(Key):
             self.coverage.seal()
 
 
+def _require_apart(sides: Sequence[Side]) -> None:
+    wholes = [
+        (index, side, move.dst)
+        for index, side in enumerate(sides)
+        for move in gather((side.window.extent,), side.window.extent).moves
+    ]
+    for (i, a, a_cut), (j, b, b_cut) in itertools.combinations(wholes, 2):
+        if collide(a, a_cut, b, b_cut):
+            raise InvalidRequestError(f"destination regions {i} and {j} overlap")
+
+
 class Keys:
     def __init__(self, settings: Settings, timers: Timers) -> None:
         self._settings, self._timers = settings, timers
@@ -147,6 +159,8 @@ class Keys:
             raise InvalidRequestError(f"key {key.name!r} is already live: release it first")
         for _, window in key.sides:
             window.check(window.extent.held_tokens, written=isinstance(key, Expect))
+        if isinstance(key, Expect) and len(key.sides) > 1:
+            _require_apart(key.sides)
         holds = [side.cache.hold(lambda error: self.close(key, error)) for side in key.sides]
 
         def end() -> None:

@@ -225,11 +225,10 @@ class Remote(Transfer):
 
     def finish(self, error: KVLinkError | None) -> None:
         super().finish(error)
-        seconds = self.context.now() - self.started
         for leg in self.legs:
             leg.link.transfers -= 1
             if error is None:
-                leg.link.stats.add(leg.landed_bytes, seconds)
+                leg.link.stats.add(leg.landed_bytes, self.outcome[0].seconds)
             else:
                 leg.link.stats.failed += 1
             if leg.peer is not None:
