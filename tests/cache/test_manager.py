@@ -106,6 +106,6 @@ def test_with_no_token_axis_a_range_starts_on_a_block(world):
 def test_a_peers_cut_cannot_reach_outside_the_region(world, change):
     side = world.side(world.add(), [0, 1])
     cut = plans.gather((side.window.extent,), side.window.extent).moves[0].dst
-    assert side.admit(cut, written=True).nbytes == 4 * 2 * 16 * 2 * 4 * 4
+    assert side.admit(cut, written=True).nbytes == 4 * 2 * 16 * 2 * 128 * 4
     with pytest.raises(InvalidRequestError):
         side.admit(replace(cut, **change), written=True)

@@ -56,7 +56,7 @@ def test_any_tokens_and_layers_land_where_indexing_puts_them(world, planner, see
     def end(fill):
         size, start = rng.choice([1, 3, 8, 16, 80]), rng.randint(0, 20)
         needed = -(-(start + length) // size)
-        kv = fill(world.add(Spec(blocks=needed + 2, block_size=size, order=order)))
+        kv = fill(world.add(Spec(blocks=needed + 2, block_size=size, dim=3, order=order)))
         table = rng.sample(range(needed + 2), needed)
         return kv, table, range(start, start + length), rng.sample(range(4), count)
 
@@ -78,7 +78,7 @@ def test_one_axis_order_maps_to_another(world, order):
 
 
 def test_long_batch_rows_move_at_an_offset(world):
-    spec = CONTIGUOUS.but(layers=1, block_size=3000, order="kv batch head token dim")
+    spec = CONTIGUOUS.but(layers=1, block_size=3000, dim=4, order="kv batch head token dim")
     src, dst = world.add(spec).fill(), world.add(spec).poison()
     tokens, to = range(7, 2907), range(50, 2950)
     run(gather, world.side(src, [2], tokens), world.side(dst, [1], to), stripes=3)
@@ -135,7 +135,7 @@ def test_ranges_that_do_not_match_are_refused(world, planner, source, into, caus
         (Spec(layers=4), Spec(layers=5), "needs layer 4"),
         (PAGED, Spec(order="block token head dim", planes=1), "tensors a layer"),
         (PAGED, OPAQUE, "axes"),
-        (OPAQUE, OPAQUE.but(heads=4, dim=2), "opaque axes"),
+        (OPAQUE, OPAQUE.but(heads=4, dim=64), "opaque axes"),
     ],
 )
 def test_caches_that_mean_different_things_are_refused(world, planner, source, into, cause):

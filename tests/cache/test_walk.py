@@ -2,9 +2,10 @@ import pytest
 
 from kvlink.cache import plan as plans
 from kvlink.cache.manager import collide
-from tests.support.kv import PAGED, Spec
+from tests.support.kv import Spec
 from tests.support.offline import Offline, runs
 
+PAGED = Spec(dim=4)
 BLOCK = 8 * 2 * 4 * 4  # bytes of one block of K
 
 

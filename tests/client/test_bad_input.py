@@ -33,7 +33,7 @@ BAD_REGIONS = [
 
 OTHER_CACHES = [
     ({"dtype": torch.float32}, "int32 at the source, float32 at the destination"),
-    ({"heads": 4, "dim": 2}, "head size"),
+    ({"heads": 4, "dim": 64}, "head size"),
     ({"heads": 4}, "2 and 4 KV heads"),
     ({"layers": 5}, "layer 4"),
     ({"tag": "v2"}, "tag.*'v2'"),
@@ -135,6 +135,16 @@ def test_a_refused_push_leaves_its_expect_to_be_pushed(any_pair):
     dst.verify()
 
 
+def test_destination_regions_that_overlap_are_refused(pair):
+    src, dst = pair.source(), pair.poisoned()
+    into = [dst.region([0, 1]), dst.region([2, 1], range(12, 16), [3])]
+    theirs = [src.remote([4, 5]), src.remote([6, 7])]
+    for transfer in (pair.d.pull(pair.to_p(), theirs, into), pair.d.expect("k", into)):
+        with pytest.raises(Invalid, match="regions 0 and 1 overlap"):
+            transfer.result(WAIT_S)
+    dst.verify()
+
+
 def test_a_key_is_used_only_in_its_own_direction(pair):
     src, dst = pair.source(), pair.poisoned()
     handles = pair.p.publish("out", src.region([0])), pair.p.expect("in", src.region([1]))
@@ -209,11 +219,11 @@ def test_tensors_that_cannot_be_a_cache_are_refused(pair):
     for tensors, cause in [
         ([], "layer"),
         ([[1, 2]], "tensor"),
-        ([one, two[:2]], "layer 1"),
-        ([one, two.view(torch.bfloat16)], "layer 1"),
-        ([one, (one, two)], "layer 1"),
+        ([one, two[:2]], "entry 1 differs"),
+        ([one, two.view(torch.bfloat16)], "entry 1 differs"),
+        ([one, (one, two)], "entry 1 differs"),
         ([one[:1].expand(4, 4)], "overlaps itself"),
-        ([torch.empty(4, 4, device="meta")], "meta"),
+        ([torch.empty(4, 4, device="meta")], "that have memory"),
     ]:
         with pytest.raises(Invalid, match=cause):
             pair.p.register(tensors)

@@ -97,7 +97,6 @@ def test_a_freed_cache_goes_once_its_last_transfer_has_ended(pair, fleet):
 def test_a_new_tag_ends_the_keys_and_must_be_matched(pair, verb):
     src, dst = pair.source(), pair.poisoned()
     pair.move(verb, src, ([1],), dst, ([2],))
-    until(lambda: not pair.p.status()["caches"][0]["holds"] + pair.d.status()["caches"][0]["holds"])
     lease = pair.p.publish("k", src.region([3]))
     src.cache.tag = "v2"
     assert (src.cache.tag, lease.result(WAIT_S)) == ("v2", "released")

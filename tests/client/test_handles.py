@@ -118,7 +118,7 @@ def test_a_handle_outlives_an_event_loop_that_gave_up_on_it(pair, src):
 
 
 def test_threads_share_a_client_and_every_reply_finds_its_request(pair):
-    spec = PAGED.but(blocks=64)
+    spec = PAGED.but(blocks=64, dim=4)
     src, dst, link = pair.source(spec), pair.poisoned(spec), pair.to_p()
 
     def work(thread):

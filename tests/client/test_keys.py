@@ -144,6 +144,16 @@ def test_a_list_of_regions_is_one_lease_and_one_outcome(pair, src, dst):
     to_state.verify()
 
 
+def test_a_list_of_regions_is_one_expect(pair, src, dst):
+    expected = pair.d.expect("k", [dst.region([0, 1], layers=[0, 1]), dst.region([1], layers=[2])])
+    regions = [src.region([5, 3], 13), src.region([7], layers=[3])]
+    pair.p.push(pair.to_d(), regions, "k").result(WAIT_S)
+    nbytes = dst.receives(src, [5, 3], [0, 1], 13, layers=[0, 1])
+    nbytes += dst.receives(src, [7], [1], layers=[3], to_layers=[2])
+    assert expected.result(WAIT_S).nbytes == nbytes
+    dst.verify()
+
+
 def test_an_expect_ends_when_pushes_cover_it(pair, src, dst):
     expected = pair.d.expect("k", dst.region([5, 0, 2], range(3, 23)))
     first = kvlink.Region("k", tokens=range(3, 10))

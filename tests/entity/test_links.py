@@ -146,7 +146,7 @@ def test_a_link_counts_its_transfers_bytes_and_times(pair, verb):
     assert (found["count"], found["failed"]) == (3, 1)
     assert found["bytes"] == sum(result.nbytes for result in results)
     wanted = min(seconds), sum(seconds) / 3, max(seconds)
-    assert (found["min_s"], found["mean_s"], found["max_s"]) == pytest.approx(wanted, abs=1e-5)
+    assert (found["min_s"], found["mean_s"], found["max_s"]) == pytest.approx(wanted)
 
 
 def test_a_restarted_peer_is_linked_again_and_its_old_ids_are_refused(fleet):

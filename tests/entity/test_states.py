@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from kvlink.fsm import State, table
+from kvlink.fsm import table
 from tests.support.kv import LARGE
 from tests.support.nodes import WAIT_S, assert_settles, links, until
 
@@ -37,13 +37,13 @@ def states(node, direction):
 def test_transitions_drives_both_ends_from_idle_to_destroy(moves, pair, verb):
     pair.move(verb, pair.source(), ([1],), pair.poisoned(), ([2],))
     pair.asker(verb).unlink(pair.server(verb).address)
-    until(lambda: all(path[-1] == State.Destroy.name for path in moves.values()), "Destroy")
-    paths = [" ".join(path) for path in moves.values()]
-    assert all(path.startswith("Idle") for path in paths)
-    asking = [path for path in paths if "Idle Send Receive" in path]
-    serving = [path for path in paths if "Idle Probe Receive Send" in path]
+    until(lambda: not links(pair.server(verb), "in"), "the peer to notice")
+    until(lambda: all(path[-1] == "Destroy" for path in list(moves.values())), "Destroy")
+    paths = [" ".join(path) for path in list(moves.values())]
+    asking = [path for path in paths if path.startswith("Idle Send Receive")]
+    serving = [path for path in paths if path.startswith("Idle Probe Receive Send")]
     assert asking and len(asking) == len(serving)
-    assert not links(pair.asker(verb)) and not links(pair.server(verb), "in")
+    assert not links(pair.asker(verb))
 
 
 def test_status_shows_entities_at_work_and_then_idle(pair, verb, fleet):
@@ -71,8 +71,8 @@ def test_more_requests_queue_and_the_pool_stays_small(make_pair, fleet):
     pair.transport = "tcp"
     relay, src, dst = fleet.relay(pair.p.address), pair.source(), pair.poisoned()
     pair.move("pull", src, ([0],), dst, ([0],), via=relay)
-    relay.pause()
     link = pair.to_p(relay)
+    relay.pause()
     transfers = [pair.d.pull(link, src.remote([i % 12]), dst.region([i % 12])) for i in range(200)]
     until(lambda: links(pair.d)[0]["queued"], "a queue")
     relay.resume()

@@ -19,6 +19,8 @@ _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ORDER = ("kv", "block", "token", "head", "dim")
 _seeds = itertools.count(1)
 
+torch.set_num_threads(1)  # its spinning threads would take the cores from the daemons
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -31,7 +33,7 @@ class Spec:
     blocks: int = 12
     block_size: int = 8
     heads: int = 2
-    dim: int = 4
+    dim: int = 128  # a token is then 1 KiB, the shortest run that `local` reads with readv
     order: str = "kv block token head dim"
     axes: str | None = None
     planes: int = 2

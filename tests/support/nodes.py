@@ -61,13 +61,13 @@ def assert_settles(node):
 class Process(subprocess.Popen):
     """A Python process that speaks lines of JSON."""
 
-    def __init__(self, folder, args, settings):
+    def __init__(self, folder, args, settings, under=()):
         env = {name: value for name, value in os.environ.items() if not name.startswith("KVLINK_")}
         env |= {f"KVLINK_{name.upper()}": str(value) for name, value in settings.items()}
         self.log = Path(folder, "stderr")
         with self.log.open("w") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
-            command = [sys.executable, "-u", *map(str, args)]
+            command = [*under, sys.executable, "-u", *map(str, args)]
             super().__init__(command, cwd=ROOT, env=env, bufsize=0, **pipes)
 
     def said(self):
@@ -100,14 +100,15 @@ class Fleet(contextlib.ExitStack):
     def folder(self):
         return self.enter_context(tempfile.TemporaryDirectory(prefix="kv"))  # short, for sockets
 
-    def python(self, *args, **settings):
-        process = Process(self.folder(), args, settings)
+    def python(self, *args, under=(), **settings):
+        """`under` is a command that runs it. Settings go in the environment."""
+        process = Process(self.folder(), args, settings, under)
         self.callback(process.end)
         self.processes.append(process)
         return process
 
     def serve(self, listen="127.0.0.1:0", **settings):
-        """A standalone daemon's process, with its `address` and `control`."""
+        """A standalone daemon's process, with its `address` and `control`. See `python`."""
         where = "--listen", listen, "--control", f"ipc://{self.folder()}/control"
         process = self.python("-m", "kvlink", "serve", "--json", *where, **settings)
         vars(process).update(process.said())

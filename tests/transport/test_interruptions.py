@@ -14,6 +14,7 @@ from tests.support.kv import LARGE, Spec
 from tests.support.nodes import WAIT_S, assert_settles, links
 
 FINE = Spec(blocks=512, block_size=8, heads=2, dim=64)  # 16 MiB in runs of 4 KiB
+TINY = Spec(dim=4)
 BLOCKS, TO_BLOCKS = (random.Random(seed).sample(range(512), 500) for seed in (1, 2))
 EVERY = (range(64),)
 
@@ -75,7 +76,7 @@ def test_a_receiver_stopped_in_the_middle_of_a_run_goes_on_from_there(pair, verb
 
 
 def test_a_stream_that_comes_a_few_bytes_at_a_time_lands_whole(pair, verb, fleet):
-    relay, src, dst = fleet.relay(pair.server(verb).address), pair.source(), pair.poisoned()
+    relay, src, dst = fleet.relay(pair.server(verb).address), pair.source(TINY), pair.poisoned(TINY)
     relay.chunk_bytes = 3
     pair.move(verb, src, ([5, 1], 13), dst, ([0, 9], 13), via=relay)
     dst.receives(src, [5, 1], [0, 9], 13)

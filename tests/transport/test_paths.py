@@ -1,5 +1,7 @@
 """Which way the bytes go."""
 
+import shutil
+import subprocess
 import tracemalloc
 
 import pytest
@@ -30,6 +32,20 @@ def device():
 def test_auto_chooses_local_on_one_host(pair):
     assert pair.d.link(pair.p.address).transport == "local"
     assert pair.d.check(pair.p.address).transport == "local"
+
+
+def test_auto_falls_back_to_tcp_and_says_why_where_local_cannot_work(fleet):
+    apart = ["unshare", "--map-root-user", "--pid", "--mount-proc", "--kill-child"]
+    if not shutil.which("unshare") or subprocess.run([*apart, "true"]).returncode:
+        pytest.skip("process namespaces cannot be made here")
+    p, d = (fleet.connect(fleet.serve(under=apart, small_bytes=0)) for _ in range(2))
+    with pytest.raises(kvlink.IncompatibleError, match="process namespace"):
+        d.link(p.address, transport="local")
+    checked, src, dst = d.check(p.address), kv.source(p), kv.poisoned(d)
+    assert checked.transport == "tcp" and "process namespace" in checked.why
+    assert d.pull(p.address, src.remote([3]), dst.region([0])).result(WAIT_S).paths == ("socket",)
+    dst.receives(src, [3], [0])
+    dst.verify()
 
 
 def test_on_a_local_link_only_small_transfers_ride_the_socket(make_pair, home, verb, fleet):
@@ -89,7 +105,7 @@ def test_a_large_transfer_is_striped_over_connections(pair, verb, fleet):
 @embedded
 @pytest.mark.parametrize("way", ["tcp", "local"])
 def test_transposed_kv_moves_through_less_staging_than_its_size(make_pair, way, verb):
-    pair, spec = make_pair(way, max_staging_bytes=4096), Spec(blocks=40)
+    pair, spec = make_pair(way, max_staging_bytes=4096), Spec(blocks=40, dim=4)
     src, dst = pair.source(spec), pair.poisoned(spec.but(order="kv block head token dim"))
     pair.move(verb, src, (range(40),), dst, (range(40),))
     dst.receives(src, range(40), range(40))
