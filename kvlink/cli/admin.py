@@ -49,7 +49,7 @@ def unlink(
 def check(
     address: Annotated[
         str | None,
-        typer.Argument(metavar="[ADDRESS]", help="The peer. Default: the daemon itself."),
+        typer.Argument(metavar="ADDRESS", help="The peer. Default: the daemon itself."),
     ] = None,
     control: Control = None,
     config: Config = None,

@@ -16,7 +16,7 @@ from kvlink.cli.options import Config, Control, Json, own_control
 from kvlink.daemon import notify
 from kvlink.daemon.config import load
 from kvlink.daemon.daemon import Daemon
-from kvlink.errors import printable
+from kvlink.errors import InvalidRequestError, printable
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +40,13 @@ def serve(
     logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
     logging.getLogger("kvlink").setLevel(logging.INFO)
     settings = load(config, listen=listen, name=name, role=role, control=control)
+    if settings.control_group and not settings.control:
+        raise InvalidRequestError("control_group needs control: the default folder admits no group")
     settings = replace(settings, control=settings.control or own_control())
     with contextlib.ExitStack() as stack:
         with _stop_signals() as stopped:
             daemon = stack.enter_context(contextlib.closing(Daemon(settings)))
-            where = {"address": daemon.address, "control": settings.control}
+            where = {"address": daemon.address, "control": daemon.core.control}
             line = "listening on {address}, control at {control}".format_map(where)
             show.result(where, line, json=json)
             notify.send("READY=1", f"STATUS={printable(line)}")

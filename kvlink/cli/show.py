@@ -14,6 +14,8 @@ from kvlink.errors import printable
 
 Data = Mapping[str, Any]
 
+_WHOLE = ("address", "id")  # people copy these, so other columns wrap first
+
 
 def result(data: Data, shown: str | Group, *, json: bool) -> None:
     """Print a command's answer: `data` for programs, or `shown` for people."""
@@ -42,6 +44,7 @@ def status(state: Data) -> Group:
     return Group(
         _text(f"{who(state)}: {health}, up {uptime}, {state['running']} running"),
         *_table(f"Links: {len(links)}", map(_link, links)),
+        *(_text(f"{link['address']}: {note}") for link in links if (note := _note(link))),
         *_table("Transfers", map(_transfers, filter(_used, links)), optional=True),
         *_table(f"Caches: {len(state['caches'])}", map(_cache, state["caches"])),
         *_table(f"Keys: {state['key_count']}{listed}", map(_key, keys)),
@@ -62,8 +65,11 @@ def _link(link: Data) -> Data:
         "state": link["state"],
         "transport": link["transport"],
         "entities": " ".join(f"{entity['id']}:{entity['state']}" for entity in link["entities"]),
-        "note": link["error"] or link["why"],
     }
+
+
+def _note(link: Data) -> str | None:
+    return link["error"] or link["why"] or None
 
 
 def _used(link: Data) -> bool:
@@ -74,6 +80,7 @@ def _transfers(link: Data) -> Data:
     done = link["transfers"]
     return {
         "address": link["address"],
+        "dir": link["direction"],
         "queued": link["queued"],
         "count": done["count"],
         "failed": done["failed"],
@@ -110,7 +117,7 @@ def _table(title: str, rows: Iterable[Data], *, optional: bool = False) -> list[
     heading, listed = Text(f"\n{title}", style="bold"), list(rows)
     if not listed:
         return [] if optional else [heading]
-    columns = (Column(name, overflow="fold") for name in listed[0])
+    columns = (Column(name, overflow="fold", no_wrap=name in _WHOLE) for name in listed[0])
     table = Table(*columns, box=None, header_style="dim", pad_edge=False)
     for row in listed:
         table.add_row(*map(_text, row.values()))

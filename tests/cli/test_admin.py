@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import kvlink
+from tests.support.nodes import until
 
 
 @pytest.fixture
@@ -56,10 +57,17 @@ def test_status_shows_entities_transfers_caches_and_keys(shell, node, peer):
     link, transfers = (row for row in rows if row[:1] == [peer.address])
     assert link[1:6] == ["out", "there", "prefill", "up", "local"]
     assert re.fullmatch(r"\d+:idle", link[6], re.I)
-    assert transfers[1:6] == ["0", "1", "0", "4.0", "kB"]
-    assert transfers[6:8] == transfers[8:10] == transfers[10:12]  # min, mean and max of one
+    assert transfers[1:7] == ["out", "0", "1", "0", "4.0", "kB"]
+    assert transfers[7:9] == transfers[9:11] == transfers[11:13]  # min, mean and max of one
     assert [str(cache.id), "-", "cpu", "2", "[4,", "250]", "float32", "8.0", "kB", "1"] in rows
     assert ["prompt-7", "prefix", str(cache.id)] in [row[:3] for row in rows]
+
+
+def test_status_says_why_a_link_is_down(shell, node, peer):
+    node.link(peer.address)
+    peer.close()
+    until(lambda: node.status()["links"][0]["error"], "the link to go down")
+    assert re.search(rf"^{peer.address}: .*connect", shell.text("status"), re.M)
 
 
 def test_names_and_keys_stay_text(shell, node):
@@ -69,6 +77,12 @@ def test_names_and_keys_stay_text(shell, node):
         assert shown in shell.text("link", peer.address)
         assert shell.text("status").count(shown) == 3
         assert shell.json("status")["keys"][0]["key"] == odd
+
+
+def test_check_fails_and_status_warns_when_the_daemon_is_not_healthy(shell, node, monkeypatch):
+    monkeypatch.setattr("kvlink.daemon.core._STALLED_S", 0)
+    assert f"here (decode) at {node.address} is not healthy" in shell.fails("check", "--json")
+    assert "NOT HEALTHY" in shell.text("status")
 
 
 def test_a_name_outside_the_locale_is_escaped(shell, node):

@@ -62,6 +62,7 @@ def test_it_says_in_one_line_why_it_cannot_start(shell):
     assert first.address in line and "in use" in line
     assert first.control.removeprefix("ipc://") in shell.fails("serve", "--control", first.control)
     assert "prefill, decode, mixed" in shell.fails("serve", "--role", "both")
+    assert "control_group needs control" in shell.fails("serve", KVLINK_CONTROL_GROUP="staff")
     assert "No such file" in shell.fails("serve", "--config", shell.folder / "absent.toml")
     assert shell.json("check", "--control", first.control)["address"] == first.address
 
@@ -73,6 +74,13 @@ def test_flags_beat_the_environment_which_beats_the_file(shell):
     shell.first_line(shell.start("serve", "--name", "flag", **env))
     state = shell.json("status", "--config", config)
     assert (state["name"], state["role"], state["control"]) == ("flag", "decode", control)
+
+
+def test_commands_give_the_secret_to_a_tcp_control_endpoint(shell):
+    served = shell.serve("--control", "tcp://127.0.0.1:0", KVLINK_SECRET="open sesame")
+    shell.env["KVLINK_CONTROL"] = served.control
+    assert shell.json("check", KVLINK_SECRET="open sesame")["address"] == served.address
+    assert "secret" in shell.fails("check", KVLINK_SECRET="open barley")
 
 
 def test_the_secret_from_a_file_guards_links_and_is_never_shown(shell):

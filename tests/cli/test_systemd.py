@@ -1,3 +1,4 @@
+import select
 import shlex
 import shutil
 import socket
@@ -56,8 +57,8 @@ def test_the_hardening_allows_what_shared_memory_and_local_links_need():
 
     allow, deny = values("SystemCallFilter")
     allowed = calls(allow.split()) - calls(deny.removeprefix("~").split())
-    assert allowed >= {"memfd_create", "fallocate", "madvise", "process_vm_readv", "flock"}
-    assert "ptrace" not in allowed
+    assert allowed >= {"memfd_create", "fallocate", "process_vm_readv", "flock", "chown"}
+    assert not allowed & {"ptrace", "process_vm_writev"}
     for key in ("DynamicUser", "PrivateUsers", "PrivatePIDs", "ProcSubset"):
         assert not values(key)
 
@@ -85,6 +86,43 @@ def test_the_units_command_starts_pings_and_stops(shell, systemd):
         pass
     assert message == b"STOPPING=1"
     assert process.wait(30) == 0
+
+
+# The real command, with a thread that takes the daemon's lock between two lines of its input.
+JAMMED = """
+import gc, sys, threading
+from kvlink.cli import main
+from kvlink.daemon.core import Core
+
+def jam():
+    sys.stdin.readline()
+    (core,) = (found for found in gc.get_objects() if type(found) is Core)
+    with core.context.lock:
+        sys.stdin.readline()
+
+threading.Thread(target=jam, daemon=True).start()
+main()
+"""
+
+
+@pytest.mark.slow
+def test_the_watchdog_gets_no_ping_while_the_daemon_is_stuck(shell, systemd):
+    process = shell.serve(program=[sys.executable, "-c", JAMMED], WATCHDOG_USEC=400_000)
+    assert systemd.recv(4096).startswith(b"READY=1")
+    assert systemd.recv(4096) == b"WATCHDOG=1"
+
+    print(file=process.stdin, flush=True)
+    while select.select([process.stderr, systemd], [], [], 60)[0] == [systemd]:
+        systemd.recv(4096)
+    assert "not healthy" in process.stderr.readline()
+    while select.select([systemd], [], [], 0)[0]:
+        systemd.recv(4096)
+    shell.fails("check", "--control", process.control)
+    assert not select.select([systemd], [], [], 0)[0]
+
+    print(file=process.stdin, flush=True)
+    assert systemd.recv(4096) == b"WATCHDOG=1"
+    assert shell.json("check", "--control", process.control)["healthy"]
 
 
 def test_a_daemon_that_cannot_start_is_never_ready(shell, systemd):
