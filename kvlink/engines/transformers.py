@@ -63,8 +63,6 @@ def prefill(
     one_step = {
         "max_new_tokens": 1,
         "forced_eos_token_id": None,  # this token is the first, not the last
-        "use_cache": True,
-        "cache_implementation": None,
         "return_dict_in_generate": False,
     }
     inputs = _generate_inputs(input_ids.to(model.device), computed)
@@ -125,8 +123,14 @@ def pull(
 
 
 def _generate_inputs(input_ids: torch.Tensor, cache: DynamicCache) -> dict[str, Any]:
-    mask = torch.ones_like(input_ids)  # or `generate` would take pad tokens for padding
-    return {"input_ids": input_ids, "attention_mask": mask, _CACHE_ARGUMENT: cache}
+    return {
+        "input_ids": input_ids,
+        "attention_mask": torch.ones_like(input_ids),  # or pad tokens would count as padding
+        _CACHE_ARGUMENT: cache,
+        # Whatever the model's config says. With use_cache off, the prompt would be cached twice.
+        "use_cache": True,
+        "cache_implementation": None,
+    }
 
 
 def _tag(model: PreTrainedModel, input_ids: torch.Tensor) -> str:
@@ -156,6 +160,8 @@ def _check_model(model: PreTrainedModel) -> None:
         raise _cannot_carry(model, "it keeps a recurrent state")
     if not model._supports_default_dynamic_cache():  # type: ignore[misc]
         raise _cannot_carry(model, "it has a cache class of its own")
+    if not {"cache", "past_key_values"} & inspect.signature(type(model).forward).parameters.keys():
+        raise _cannot_carry(model, "it takes no KV cache")
     for index, layer in enumerate(DynamicCache(config=model.config).layers):
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
             raise _cannot_carry(model, f"its layer {index} is cached as {type(layer).__name__}")

@@ -106,6 +106,14 @@ def test_pad_tokens_in_a_prompt_are_tokens(p, d):
     assert torch.equal(resume(model, hand_over(p, d, model, ids)), reference(model, ids))
 
 
+@pytest.mark.parametrize("setting", [{"use_cache": False}, {"cache_implementation": "static"}])
+def test_the_models_own_cache_settings_give_way(p, d, setting):
+    model, ids = tiny("llama"), prompt()
+    wanted = reference(model, ids)
+    model.generation_config.update(**setting)
+    assert torch.equal(resume(model, hand_over(p, d, model, ids)), wanted)
+
+
 def test_generation_options_choose_the_first_token(p, d):
     model, ids = tiny("llama"), prompt()
     greedy = int(reference(model, ids)[0, ids.shape[1]])
@@ -239,12 +247,13 @@ def latent_attention():
         (t5, {}, "T5ForConditionalGeneration: it is an encoder-decoder"),
         (lambda: tiny("mamba"), {}, "cannot hand over the KV of MambaForCausalLM"),
         (lambda: tiny("lfm2", num_key_value_heads=2, full_attn_idxs=[1]), {}, "Lfm2ForCausalLM"),
+        (lambda: tiny("rwkv"), {}, "cannot hand over the KV of RwkvForCausalLM"),
+        (lambda: tiny("openai-gpt"), {}, "OpenAIGPTLMHeadModel: it takes no KV cache"),
         (latent_attention, {}, "keys and values are not all alike"),
         (lambda: AutoModel.from_config(tiny("gpt2").config), {}, "GPT2Model: it cannot generate"),
         (lambda: tiny("gpt2").to("meta"), {}, "split or offloaded (meta)"),
         (lambda: tiny("gpt2"), {"num_beams": 2}, "num_beams"),
     ],
-    ids=["encoder-decoder", "recurrent", "hybrid", "latent", "no head", "offloaded", "beams"],
 )
 def test_what_cannot_be_carried_is_refused_by_name(alone, make, options, cause):
     with pytest.raises(kvlink.InvalidRequestError, match=re.escape(cause)):
