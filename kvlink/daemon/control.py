@@ -69,9 +69,7 @@ class Control:
         self._swept = self._context.now()
         self._thread = threading.Thread(target=self._run, name="kvlink-control", daemon=True)
         self._thread.start()
-
-    def healthy(self) -> bool:
-        return self._context.now() - self._swept < _STALLED_S
+        core.loops.append(lambda: self._context.now() - self._swept < _STALLED_S)
 
     def _run(self) -> None:
         while not self._stopped:

@@ -1,6 +1,7 @@
 """A daemon's state, on whatever runtime it is given."""
 
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 from kvlink import address as addresses
@@ -26,6 +27,7 @@ class Core:
         self.operations: dict[Operation, None] = {}
         self.closed: ClosedError | None = None
         self.control: str | None = None
+        self.loops: list[Callable[[], bool]] = []  # whether each of the home's own is working
         self._started = self._progress = context.now()
         with context.lock:
             self._tick()
@@ -43,8 +45,9 @@ class Core:
             self._progress = self.context.now()
 
     def healthy(self) -> bool:
-        """Whether a timer has lately fired, and a worker then had the lock. Takes no lock."""
-        return self.closed is None and self.context.now() - self._progress < _STALLED_S
+        """Whether a timer has lately fired, a worker then had the lock, and every loop runs."""
+        moving = self.closed is None and self.context.now() - self._progress < _STALLED_S
+        return moving and all(working() for working in self.loops)
 
     def guests_at(self, address: str) -> list[Guest]:
         found = []

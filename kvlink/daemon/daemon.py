@@ -32,8 +32,7 @@ class Daemon:
 
     def healthy(self) -> bool:
         """Whether every loop has made progress lately."""
-        control = self._control is None or self._control.healthy()
-        return control and self._listener.alive and self.core.healthy()
+        return self.core.healthy()
 
     def close(self) -> None:
         """Returns when nothing touches any cache."""

@@ -49,10 +49,7 @@ class Listener:
             target=self._accept, args=(core,), name="kvlink-accept", daemon=True
         )
         self._thread.start()
-
-    @property
-    def alive(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
+        core.loops.append(self._thread.is_alive)
 
     def _accept(self, core: Core) -> None:
         while not self._stopped.is_set():

@@ -7,6 +7,7 @@ from kvlink.protocol import Choose, Chosen
 from kvlink.transport.local import PeerMemory, Shown
 
 TRANSPORTS = ("auto", "tcp", "local")
+_ONE_WAY = "pushes use the socket: the peer may not read our memory"
 
 
 def require_known(transport: str) -> None:
@@ -25,6 +26,8 @@ def choose(entity: Entity, peer: Peer, wanted: str) -> None:
     ours = memory.ways if memory else ()
     if wanted == "local" and not (ours or chosen.ways):
         raise IncompatibleError(f"transport 'local' cannot reach {peer.address}: {why}")
+    if bool(ours) != bool(chosen.ways):
+        why = f"pulls use the socket: {why}" if chosen.ways else _ONE_WAY
     with entity.context.lock:
         _settle(peer, memory, ours, chosen.ways, why)
 

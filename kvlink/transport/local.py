@@ -77,7 +77,7 @@ class PeerMemory:
         try:
             os.close(self._open(card.fd, _card_name(token)))
         except PermissionError:
-            self.why = "the peer is on another host, or runs as another user"
+            self.why = "the peer is on another host, or has another user or more privileges"
             return
         except OSError:
             self.why = "the peer is on another host, or in another process namespace"
