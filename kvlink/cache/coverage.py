@@ -14,23 +14,29 @@ class Coverage:
     """Counts the head-tokens that each layer still needs, over all of a transfer's regions."""
 
     def __init__(self) -> None:
-        self._missing: dict[int, int] = {}
+        self._counted: dict[int, int] = {}
+        self._uncounted: list[tuple[Iterable[int], int]] = []  # most transfers never ask
         self._waiters: dict[int, list[Waiter]] = {}
         self._claims: dict[tuple[int, int], list[Cut]] = {}
         self._sealed = False
+
+    @property
+    def _missing(self) -> dict[int, int]:
+        while self._uncounted:
+            layers, area = self._uncounted.pop()
+            for layer in layers:
+                self._counted[layer] = self._counted.get(layer, 0) + area
+        return self._counted
 
     @property
     def complete(self) -> bool:
         return self._sealed and not any(self._missing.values())
 
     def need(self, layout: Layout, layers: Iterable[int], tokens: Span) -> None:
-        area = width(layout) * (tokens[1] - tokens[0])
-        for layer in layers:
-            self._missing[layer] = self._missing.get(layer, 0) + area
+        self._uncounted.append((layers, width(layout) * (tokens[1] - tokens[0])))
 
     def need_cut(self, cut: Cut) -> None:
-        for layer in cut.layers:
-            self._missing[layer] = self._missing.get(layer, 0) + cut.heads * cut.tokens
+        self._uncounted.append((cut.layers, cut.heads * cut.tokens))
 
     def seal(self) -> None:
         """Every need is known."""
@@ -55,8 +61,7 @@ class Coverage:
             self._claims.setdefault((region, layer), []).append(cut)
 
     def land(self, cut: Cut) -> None:
-        for layer in cut.layers:
-            self._missing[layer] = self._missing.get(layer, 0) - cut.heads * cut.tokens
+        self._uncounted.append((cut.layers, -cut.heads * cut.tokens))
         if self._waiters:
             self._wake(cut.layers)
 

@@ -1,10 +1,9 @@
 """Every legal move of a link entity. docs/architecture.md draws this table."""
 
-import logging
 from enum import Enum, StrEnum, auto
-from typing import Protocol
+from typing import Protocol, cast
 
-from transitions import Machine
+from transitions import EventData, Machine, Transition
 
 
 class State(Enum):
@@ -58,14 +57,25 @@ class Stateful(Protocol):
     state: State
 
 
-# At INFO it would log two lines a step into any program whose root logger is that loud.
-if (_log := logging.getLogger("transitions.core")).level == logging.NOTSET:
-    _log.setLevel(logging.WARNING)
+_STATES = dict(State.__members__)
+
+
+class _Move(Transition):
+    """The table has no guards or callbacks, and looking for them is two thirds of a step."""
+
+    def execute(self, event_data: EventData) -> bool:
+        cast(Stateful, event_data.model).state = _STATES[cast(str, self.dest)]
+        return True
+
+
+class _Machine(Machine):
+    transition_cls = _Move
+
 
 # One machine for all entities: `add_model` would keep each alive, and slows as they accumulate.
-_machine = Machine(model=None, states=State, initial=State.Init, auto_transitions=False)
+_machine = _Machine(model=None, states=list(_STATES), initial="Init", auto_transitions=False)
 for _source, _event, _target in TABLE:
-    _machine.add_transition(_event.value, _source, _target)
+    _machine.add_transition(_event.value, _source.name, _target.name)
 
 
 def step(entity: Stateful, event: Event) -> None:
