@@ -5,12 +5,14 @@ from typing import TypeVar
 
 from kvlink import errors, fsm, protocol
 from kvlink.entity.context import Context
-from kvlink.errors import KVLinkError, LinkError
+from kvlink.errors import InvalidRequestError, KVLinkError, LinkError
 from kvlink.fsm import Event, State
 from kvlink.protocol import Message, Refusal
 from kvlink.transport.channel import Channel, encoded
 
 M = TypeVar("M", bound=Message)
+
+UNREADABLE = "Unreadable"  # the one kind of refusal after which the server hangs up
 
 
 class Entity:
@@ -45,6 +47,8 @@ class Entity:
         if isinstance(message, kind):
             return message
         if isinstance(message, Refusal):
+            if message.kind == UNREADABLE:  # not Idle, so it never goes back to the pool
+                raise InvalidRequestError(errors.printable(message.text))
             self.step(Event.done)
             raise errors.rebuild(message.kind, message.text)
         raise unexpected(self.channel, message, kind)

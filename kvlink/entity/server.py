@@ -6,7 +6,7 @@ import math
 
 from kvlink.entity import handshake, serving
 from kvlink.entity.context import Context
-from kvlink.entity.entity import Entity
+from kvlink.entity.entity import UNREADABLE, Entity
 from kvlink.entity.guest import Guest
 from kvlink.entity.links import require_room
 from kvlink.entity.peer import Peer
@@ -154,7 +154,7 @@ class Server:
         except InvalidRequestError as error:
             # KV may follow a message that we cannot read, so this connection goes no further.
             entity.step(Event.refuse)
-            entity.send(Refusal.of(error))
+            entity.send(Refusal(UNREADABLE, str(error)))
             raise
         serving.serve(entity, guest, request)
 
