@@ -8,6 +8,7 @@ import sysconfig
 import venv
 from importlib import metadata
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -64,5 +65,6 @@ def test_a_wheel_runs_the_demo_once_it_has_the_hf_extra(tmp_path):
 
 def test_an_install_from_a_git_url_runs_the_demo(tmp_path):
     environment = Environment(tmp_path)
-    environment.install(f"kvlink[hf] @ git+{ROOT.as_uri()}")
+    # Older versions of pip refuse a URL with no host in this form.
+    environment.install(f"kvlink[hf] @ git+file://localhost{quote(str(ROOT))}")
     environment.assert_runs_the_demo()
