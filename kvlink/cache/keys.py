@@ -93,9 +93,10 @@ class Expect(Key):
         first, last = span = tokens or held
         if index in self._open:
             size = self.sides[index].cache.layout.block_size or 1
-            if first < start or not stop - size < last <= stop:
+            if first != start or not stop - size < last <= stop:
                 raise InvalidRequestError(
-                    f"sizes differ: tokens {first}..{last} do not end in the last expected block"
+                    f"sizes differ: tokens {first}..{last} do not run from the first expected "
+                    "token into the last expected block; for an offset, give the expect's tokens"
                 )
         elif span != held:
             raise InvalidRequestError(
@@ -157,8 +158,8 @@ class Keys:
         self.check_meta(key.meta)
         if key.name in self.live:
             raise InvalidRequestError(f"key {key.name!r} is already live: release it first")
-        for _, window in key.sides:
-            window.check(window.extent.held_tokens, written=isinstance(key, Expect))
+        for side in key.sides:
+            side.check(side.window.extent.held_tokens, written=isinstance(key, Expect))
         if isinstance(key, Expect) and len(key.sides) > 1:
             _require_apart(key.sides)
         holds = [side.cache.hold(lambda error: self.close(key, error)) for side in key.sides]
@@ -186,9 +187,14 @@ class Keys:
             tell()
 
     def watch(self, name: str, who: object, tell: Tell, until: float) -> None:
-        """Call `tell` once, when the key next changes."""
+        """Call `tell` once: when the key next changes, or else at `until`."""
+
+        def lapse() -> None:
+            self._unwatch(name, who)
+            tell()
+
         self._unwatch(name, who)
-        timer = self._timers.at(until, lambda: self._unwatch(name, who))
+        timer = self._timers.at(until, lapse)
         self._watchers.setdefault(name, {})[who] = tell, timer
 
     def _unwatch(self, name: str, who: object) -> None:

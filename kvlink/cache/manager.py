@@ -14,7 +14,7 @@ from kvlink.cache.window import Window, by_id
 from kvlink.errors import IncompatibleError, InvalidRequestError, NotFoundError
 from kvlink.protocol import Cut, Layout
 from kvlink.settings import Settings
-from kvlink.values import Place
+from kvlink.values import Place, Span
 
 
 class Cache(Held):
@@ -22,6 +22,11 @@ class Cache(Held):
         super().__init__()
         self.id, self.layout, self.memory, self.tag = id, layout, memory, tag
         self.on_gone: list[Callable[[], None]] | None = None  # a list once it has been freed
+        starts: dict[int, list[int]] = {}
+        for layer, bases in zip(layout.layer_ids, memory.bases.tolist(), strict=True):
+            for base in bases:
+                starts.setdefault(base, []).append(layer)
+        self.twins = [layers for layers in starts.values() if len(layers) > 1]
 
     def settle(self) -> None:
         if self.on_gone and not self.holds:
@@ -44,6 +49,7 @@ class Side(NamedTuple):
     window: Window
 
     def walk(self, cut: Cut) -> Walk:
+        self.cache.memory.require_unmoved()
         return walk(self.cache.layout, self.cache.memory.bases, self.window.table, cut)
 
     def admit(self, cut: Cut, *, written: bool) -> Walk:
@@ -54,8 +60,20 @@ class Side(NamedTuple):
             raise InvalidRequestError(f"tokens {cut.start}..{stop} are outside {first}..{last}")
         if extent.held_layers != cut.layers and not set(extent.held_layers) >= set(cut.layers):
             raise InvalidRequestError(f"layers {cut.layers!s:.200} are outside the region")
-        self.window.check((cut.start, stop), written=written)
+        self.check((cut.start, stop), written=written)
         return self.walk(cut)
+
+    def check(self, tokens: Span, *, written: bool) -> None:
+        self.window.check(tokens, written=written)
+        if written and self.cache.twins:
+            extent = self.window.extent
+            named = set(extent.held_layers if extent.layers is None else extent.layers)
+            for twins in self.cache.twins:
+                if len(both := [layer for layer in twins if layer in named]) > 1:
+                    raise InvalidRequestError(
+                        f"layers {both} of cache {self.cache.id} are the same tensor, "
+                        "so a destination can name only one of them"
+                    )
 
 
 def collide(a: Side, a_cut: Cut, b: Side, b_cut: Cut) -> bool:

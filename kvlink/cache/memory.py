@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from kvlink.cache.layout import reach
 from kvlink.cache.window import Ints
-from kvlink.errors import CapacityError
+from kvlink.errors import CapacityError, InvalidRequestError
 from kvlink.protocol import Layout
 
 HUGE_PAGE = 2 << 20
@@ -152,6 +153,14 @@ class Memory:
     tensors: list[list[Any]]
     device: str = "cpu"
     segment: Segment | None = None
+    unmoved: Callable[[], bool] | None = None
+
+    def require_unmoved(self) -> None:
+        if self.unmoved is not None and not self.unmoved():
+            raise InvalidRequestError(
+                "a registered tensor's memory has moved (resize_ and share_memory_ do that): "
+                "register it again"
+            )
 
     @property
     def on_host(self) -> bool:

@@ -83,7 +83,7 @@ def gather(sources: tuple[Extent, ...], into: Extent) -> Plan:
     if len(spans) > 1:
         raise IncompatibleError(f"the sources hold different tokens: {sorted(a for a, _ in spans)}")
     src_tokens, dst_tokens = spans.pop()
-    total = _model_heads([into, *sources])
+    total = _model_heads([extent.layout for extent in (into, *sources)])
     wanted = layouts.held_heads(into.layout, total)
     heads = [layouts.held_heads(source.layout, total) for source in sources]
     held = [set(source.held_layers) for source in sources]
@@ -122,7 +122,7 @@ def share(source: Extent, to: Extent, keyed: bool) -> Plan:
     """One source rank's part of `to`. Of ranks that repeat a head, one is chosen by its rank."""
     _require_alike(source.layout, to.layout)
     src_tokens, dst_tokens = _token_spans(source, to)
-    total = _model_heads([source, to])
+    total = _model_heads([source.layout, to.layout])
     pairs = _layer_pairs(source, to, partly=keyed or layouts.is_stage(source.layout))
     shard = source.layout.shard
     elsewhere = range(shard.layers if shard and shard.pp_size > 1 else 0)
@@ -133,22 +133,40 @@ def share(source: Extent, to: Extent, keyed: bool) -> Plan:
                 f"but the source holds layers {_brief(source.held_layers)}"
             )
     pairs = [pair for pair in pairs if pair[0] in source.held_layers]
-    taken = _common_heads(source.layout, to.layout, total)
-    if shard is not None and shard.tp_size > total:
-        replicas = shard.tp_size // total
-        rank = to.layout.shard.tp_rank if to.layout.shard else 0
-        taken = taken if shard.tp_rank % replicas == rank % replicas else range(0)
+    taken = _shared_heads(source.layout, to.layout, total)
     moves = []
     if pairs and taken and dst_tokens[0] < dst_tokens[1]:
         moves = [_move(0, source.layout, to.layout, pairs, taken, total, src_tokens, dst_tokens)]
     return Plan(tuple(moves), src_tokens, dst_tokens, tuple(layer for _, layer in pairs))
 
 
+def _shared_heads(source: Layout, to: Layout, total: int) -> range:
+    shard, taken = source.shard, _common_heads(source, to, total)
+    if shard is None or shard.tp_size <= total:
+        return taken
+    replicas, rank = shard.tp_size // total, to.shard.tp_rank if to.shard else 0
+    return taken if shard.tp_rank % replicas == rank % replicas else range(0)
+
+
+def is_empty(source: Extent) -> bool:
+    start, stop = source.tokens or source.held_tokens
+    named = source.held_layers if source.layers is None else source.layers
+    return start == stop or set(named).isdisjoint(source.held_layers)
+
+
+def never_shares(source: Layout, to: Layout, *, remapped: bool) -> bool:
+    """Whether the two ranks' places in the model leave nothing to send, whatever the request."""
+    if not _shared_heads(source, to, _model_heads([source, to])):
+        return True
+    staged = layouts.is_stage(source) or layouts.is_stage(to)
+    return staged and not remapped and set(source.layer_ids).isdisjoint(to.layer_ids)
+
+
 def require_a_taker(source: Extent, destinations: Sequence[Extent]) -> None:
     """Refuse to push opaque pages to ranks that all hold other heads: the ranks are crossed."""
     if layouts.has_axis(source.layout, "head"):
         return
-    total = _model_heads([source, *destinations])
+    total = _model_heads([extent.layout for extent in (source, *destinations)])
     if not any(_common_heads(source.layout, to.layout, total) for to in destinations):
         there = {h for to in destinations for h in layouts.held_heads(to.layout, total)}
         raise _opaque(layouts.held_heads(source.layout, total), there)
@@ -179,8 +197,8 @@ def _differ(field: str, source: object, destination: object) -> IncompatibleErro
     )
 
 
-def _model_heads(extents: Sequence[Extent]) -> int:
-    known = {total for e in extents if (total := layouts.model_heads(e.layout)) is not None}
+def _model_heads(sides: Sequence[Layout]) -> int:
+    known = {total for side in sides if (total := layouts.model_heads(side)) is not None}
     if len(known) > 1:
         counts = " and ".join(map(str, sorted(known)))
         raise IncompatibleError(f"heads differ: the two sides' models have {counts} KV heads")

@@ -18,6 +18,8 @@ _lock = threading.Lock()  # of every handle's state; held for a few instructions
 class Handle(Generic[T]):
     """Ends once, with a result or a `KVLinkError`. Wait with `result()`, or with `await`."""
 
+    _outlives = False  # what it stands for goes on after its client has closed
+
     def __init__(self) -> None:
         self._outcome: list[Any] = []
         self._wakers: list[Callable[[], None]] = []

@@ -1,7 +1,9 @@
 """What a client needs from its daemon's home, and the handles that are waiting on it."""
 
 import itertools
+import os
 import threading
+import weakref
 from typing import Any, TypeVar
 
 from kvlink import calls
@@ -27,6 +29,7 @@ class Home:
         self._lock = threading.Lock()
         self._callbacks: TaskQueue | None = None
         self._ended = False
+        _homes.add(self)
 
     def post(self, id: int, call: calls.Call) -> None:
         """Hand the call over, in order, without waiting. Its answer goes to `answered`."""
@@ -92,8 +95,9 @@ class Home:
         """Only on the daemon's word that it has stopped, or its proven exit."""
         with self._lock:
             self.closed = self.closed or error
-        for id in list(self._waiting):
-            self.answered(id, error)
+        lives_on = ClosedError(f"{error}; while its daemon runs, the key may still be pulled")
+        for id, handle in list(self._waiting.items()):
+            self.answered(id, lives_on if handle._outlives and not self.embedded else error)
         with self._lock:
             callbacks, self._callbacks, self._ended = self._callbacks, None, True
         if callbacks is not None:
@@ -106,3 +110,16 @@ class Home:
                 self._callbacks.spawn(action)
                 return
         threading.Thread(target=action, name="kvlink-callback", daemon=True).start()
+
+
+_homes: "weakref.WeakSet[Home]" = weakref.WeakSet()
+
+
+def _disown() -> None:
+    """A fork has its parent's clients, but none of their threads."""
+    for home in _homes:
+        home._lock = threading.Lock()
+        home.closed = ClosedError("the client belongs to the parent process: make another here")
+
+
+os.register_at_fork(after_in_child=_disown)

@@ -66,10 +66,16 @@ def survey(entries: Sequence[Entry]) -> tuple[list[Form], Memory]:
     devices = {device_name(tensor.device) for layer in layers for tensor in layer}
     if len(devices) != 1:
         raise InvalidRequestError(f"a cache's tensors lie on one device, not on {sorted(devices)}")
-    # Our own views keep the memory alive, even if the caller points its tensors elsewhere.
+    # Our own views keep the storage alive, even if the caller points its tensors elsewhere.
     kept = [[tensor.detach() for tensor in layer] for layer in layers]
     bases = np.array([[tensor.data_ptr() for tensor in layer] for layer in kept], np.int64)
-    return forms, Memory(bases, kept, devices.pop())
+    storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for ts in kept for t in ts}
+    where, address = list(storages), torch.UntypedStorage.data_ptr
+
+    def unmoved() -> bool:
+        return list(map(address, storages.values())) == where
+
+    return forms, Memory(bases, kept, devices.pop(), unmoved=unmoved)
 
 
 def over(mapped: Mapped, layout: Layout, dtype: torch.dtype) -> list[torch.Tensor]:

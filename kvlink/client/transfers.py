@@ -45,6 +45,8 @@ class _Layered(Handle[T]):
 class Lease(_Layered[str]):
     """Ends when the published blocks may be reused: "pulled", "released" or "expired"."""
 
+    _outlives = True
+
 
 class Transfer(_Layered[TransferResult]):
     """A pull, push, expect or copy. After it has ended, nothing writes its destination."""

@@ -9,7 +9,7 @@ import threading
 
 from kvlink import address as addresses
 from kvlink.daemon.core import Core
-from kvlink.daemon.threads import channel_of
+from kvlink.daemon.sockets import channel_of, tune
 from kvlink.errors import InvalidRequestError, LinkError
 from kvlink.settings import Settings
 
@@ -39,6 +39,7 @@ class Listener:
         except (OSError, UnicodeError) as error:
             cause = str(getattr(error, "strerror", None) or error).split(" (while")[0]
             raise LinkError(f"cannot listen on {addresses.join(host, port)}: {cause}") from None
+        tune(self._socket, ip)
         port = self._socket.getsockname()[1]
         self.address = advertised or addresses.join(_own_address() if anywhere else ip, port)
         self._stopped = threading.Event()

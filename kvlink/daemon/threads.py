@@ -4,12 +4,10 @@ import contextlib
 import logging
 import os
 import select
-import socket
 import threading
 import time
 
-from kvlink import address as addresses
-from kvlink.errors import LinkError
+from kvlink.daemon import sockets
 from kvlink.timers import Timers
 from kvlink.transport.channel import Channel
 from kvlink.workers import Action, Task, TaskQueue, Workers
@@ -67,12 +65,7 @@ class Threads:
         return None
 
     def dial(self, address: str, timeout_s: float) -> Channel:
-        try:
-            sock = socket.create_connection(addresses.split(address), timeout_s)
-        except (OSError, UnicodeError) as error:
-            cause = getattr(error, "strerror", None) or error
-            raise LinkError(f"cannot connect to {address}: {cause}") from None
-        return channel_of(sock, address)
+        return sockets.dial(address, timeout_s)
 
     def _keep_time(self) -> None:
         while not self._stopped:
@@ -97,9 +90,3 @@ class Threads:
         self._servers.stop(lambda: os.eventfd_write(self._bell, 1), _JOIN_S)
         self._poller.close()
         os.close(self._bell)
-
-
-def channel_of(sock: socket.socket, name: str) -> Channel:
-    sock.settimeout(None)
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return Channel(sock, name)

@@ -66,7 +66,7 @@ class Copy(Transfer):
         source.cache.require_tag(target.cache.tag)
         plan = plans.gather((source.window.extent,), target.window.extent)
         source.window.check(plan.src_tokens, written=False)
-        target.window.check(plan.dst_tokens, written=True)
+        target.check(plan.dst_tokens, written=True)
         self.coverage.need(target.cache.layout, plan.dst_layers, plan.dst_tokens)
         self._tasks += [(index, move) for move in plan.moves]
         if index == 0:

@@ -14,7 +14,7 @@ from kvlink.errors import LinkError
 from kvlink.fsm import Event, State
 from kvlink.protocol import Confirm, Cut, Data, Landed, Message
 from kvlink.transport import local, tcp
-from kvlink.transport.staging import Span
+from kvlink.transport.staging import Check, Span
 
 
 def give(
@@ -39,7 +39,7 @@ def give(
     entity.step(Event.confirm)
 
 
-def take(entity: Entity, peer: Peer, side: Side, walk: Walk, data: Data) -> str:
+def take(entity: Entity, peer: Peer, side: Side, walk: Walk, data: Data, check: Check) -> str:
     """From Receive to Receive, with the bytes landed and confirmed. Returns their path."""
     entity.require(State.Receive)
     channel, staging, memory = entity.channel, entity.context.staging, peer.memory
@@ -52,7 +52,7 @@ def take(entity: Entity, peer: Peer, side: Side, walk: Walk, data: Data) -> str:
     elif memory is None:
         raise channel.error or LinkError(f"{channel.name} offered memory that we cannot read")
     else:
-        path = memory.read(data.offer, target, staging, channel.check)
+        path = memory.read(data.offer, target, staging, check)
         entity.step(Event.landed)
         entity.send(Landed(path))
         entity.step(Event.wait)

@@ -1,7 +1,7 @@
 """A link that a peer made to us, and the transfers it is in the middle of."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvlink.cache.keys import Expect
@@ -9,8 +9,9 @@ from kvlink.entity.peer import Peer
 from kvlink.entity.stats import Stats
 from kvlink.errors import DeadlineError, KVLinkError, LinkError
 from kvlink.protocol import Stripe
+from kvlink.transport.channel import Channel
 
-_LATE_STRIPES_S = 5.0  # a failed transfer is remembered this long, so that it counts once
+_LATE_STRIPES_S = 10.0  # a failed transfer is remembered this long, to refuse the rest of it
 
 
 @dataclass(slots=True, eq=False)
@@ -21,7 +22,8 @@ class Tally:
     total_bytes: int
     nbytes: int = 0
     expect: Expect | None = None  # which cannot be covered without the rest of this transfer
-    failed: bool = False
+    failed: KVLinkError | None = None
+    channels: list[Channel] = field(default_factory=list)  # of its running stripes
 
 
 class Guest:
@@ -39,6 +41,8 @@ class Guest:
             now = self.peer.context.now()
             tally = Tally(stripe.transfer, now, now + stripe.timeout_s, stripe.total_bytes)
             self._tallies[tally.id] = tally
+        elif tally.failed:
+            raise tally.failed.with_traceback(None)
         return tally
 
     def moved(self, tally: Tally, nbytes: int) -> None:
@@ -52,12 +56,18 @@ class Guest:
             expect, tally.expect = tally.expect, None
             self.peer.context.keys.close(expect, error)
         if not tally.failed:
-            tally.failed, tally.deadline = True, self.peer.context.now() + _LATE_STRIPES_S
+            tally.failed, tally.deadline = error, self.peer.context.now() + _LATE_STRIPES_S
             self.stats.failed += 1
 
     def _given_up(self, transfer: int) -> None:
+        error = LinkError(f"{self.peer.address} gave up its transfer")
         if tally := self._tallies.get(transfer):
-            self.fail(tally, LinkError(f"{self.peer.address} gave up its push"))
+            self.fail(tally, error)
+            for channel in tally.channels:
+                channel.interrupt(error)
+        else:  # its first stripe may still be on the way
+            now = self.peer.context.now()
+            self._tallies[transfer] = Tally(transfer, now, now + _LATE_STRIPES_S, 0, failed=error)
 
     def fail_all(self, error: KVLinkError) -> None:
         for tally in list(self._tallies.values()):

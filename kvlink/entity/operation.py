@@ -14,8 +14,6 @@ from kvlink.errors import DeadlineError, KVLinkError, LinkError, typed
 Reply = Callable[[Any], None]  # takes the result, or a KVLinkError
 FindLinks = Callable[["Operation"], None]  # has the operation use each link that it needs
 
-_HANG_UP_S = 1.0  # how long a stopped push waits to hear that the peer has stopped writing
-
 
 class Operation:
     what = "the request"
@@ -90,16 +88,12 @@ class Operation:
                 job.link.withdraw(job)
                 del self.jobs[job]
             else:
-                self._interrupt(job, error)
+                self.interrupt(job, error)
         self.settle()
 
-    def _interrupt(self, job: Job, error: KVLinkError) -> None:
+    def interrupt(self, job: Job, error: KVLinkError) -> None:
         assert job.entity is not None
-        if job.writes and job.entity.channel.error is None:
-            self.context.after(
-                _HANG_UP_S, lambda: job.entity.channel.interrupt(error) if job.entity else None
-            )
-        job.entity.channel.interrupt(error, listen=job.writes)
+        job.entity.channel.interrupt(error)
 
     def busy(self) -> bool:
         return bool(self.jobs)

@@ -10,9 +10,12 @@ from kvlink.entity.operation import FindLinks
 from kvlink.entity.peer import Peer
 from kvlink.entity.remote import Leg, Remote
 from kvlink.entity.transfer import require_apart, require_pairs
+from kvlink.errors import KVLinkError, LinkError, NotFoundError
 from kvlink.fsm import Event
-from kvlink.protocol import Consume, Data, Done, Read
+from kvlink.protocol import Consume, Data, Describe, Described, Done, Read
 from kvlink.values import Place
+
+_WHY_S = 0.5
 
 
 class Pull(Remote):
@@ -30,7 +33,7 @@ class Pull(Remote):
         for index, side in enumerate(self.sides):
             sources = tuple(self.extent(leg, index) for leg in self.legs)
             plan = plans.gather(sources, side.window.extent)
-            side.window.check(plan.dst_tokens, written=True)
+            side.check(plan.dst_tokens, written=True)
             self.check_theirs(self.legs[0], index, plan.src_tokens)
             self.coverage.need(side.cache.layout, plan.dst_layers, plan.dst_tokens)
             for move in plan.moves:
@@ -56,9 +59,28 @@ class Pull(Remote):
         entity.step(Event.wait)
         side = self.sides[index]
         walk = side.walk(move.dst)  # while the peer works out its own
-        path = flow.take(entity, peer, side, walk, entity.receive(Data))
+        path = flow.take(entity, peer, side, walk, entity.receive(Data), entity.channel.check)
         entity.step(Event.done)
         return path
+
+    def broke(self, leg: Leg, error: KVLinkError) -> None:
+        """A source cuts its readers when their key ends. Ask whether that is what happened."""
+        first = not self.outcome
+        self.fail(error)
+        if not (first and self.key and isinstance(error, LinkError) and leg.link.peer is leg.peer):
+            return
+        assert leg.described is not None
+        request = Describe(self.places, self.tags, False, leg.described.serial, leg.ticket, 0)
+
+        def refused(cause: KVLinkError) -> None:
+            if isinstance(cause, NotFoundError):
+                self.outcome = [cause]
+
+        def talk(entity: Entity, peer: Peer) -> None:
+            entity.ask(request, Described)
+
+        self.submit(Job(leg.link, "control", talk, lambda _: None, refused))
+        self.context.after(_WHY_S, lambda: self.fail(error))
 
     def complete(self) -> None:
         """Tell every source, read or not. One that does not hear it lets its lease expire."""

@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from kvlink.cache import plan as plans
 from kvlink.entity import flow
 from kvlink.entity.entity import Entity
-from kvlink.entity.link import Link
+from kvlink.entity.link import Job, Link
 from kvlink.entity.operation import Ask, FindLinks
 from kvlink.entity.peer import Peer
 from kvlink.entity.remote import Leg, Remote
 from kvlink.entity.transfer import require_pairs
 from kvlink.errors import IncompatibleError, InvalidRequestError, KVLinkError
 from kvlink.fsm import Event
-from kvlink.protocol import Abandon, Confirm, Done, Landed, Refusal, Write
+from kvlink.protocol import Abandon, Confirm, Described, Done, Landed, Refusal, Write
 from kvlink.values import Place, Span
+
+_HANG_UP_S = 1.25  # longer than a server outwaits our deadline
 
 
 class Push(Remote):
@@ -34,11 +36,18 @@ class Push(Remote):
         described = leg.described
         if described is None or described.live:
             return described is not None
+        return all(self._idle(described, index) for index in range(len(self.sides)))
+
+    def _idle(self, last: Described, index: int) -> bool:
+        """Of an expect that has ended, only the layout says anything about this request."""
+        source, remapped = self.sides[index].window.extent, self.places[index].layers is not None
+        if plans.is_empty(source):
+            return True
         try:
-            return bool(described.extents) and not any(
-                self._share(leg, index).moves for index in range(len(self.sides))
+            return bool(last.extents) and plans.never_shares(
+                source.layout, last.extents[index].layout, remapped=remapped
             )
-        except (IncompatibleError, InvalidRequestError):  # that was another request's expect
+        except IncompatibleError:
             return False
 
     def _share(self, leg: Leg, index: int) -> plans.Plan:
@@ -46,8 +55,9 @@ class Push(Remote):
         return plans.share(source, self.extent(leg, index), self.key is not None)
 
     def plan(self) -> None:
+        legs = [leg for leg in self.legs if leg.described and leg.described.live]
         for index, side in enumerate(self.sides):
-            for leg in self.legs:
+            for leg in legs:
                 plan = self._share(leg, index)
                 side.window.check(plan.src_tokens, written=False)
                 self.check_theirs(leg, index, plan.dst_tokens)
@@ -57,8 +67,9 @@ class Push(Remote):
                     self.coverage.need_cut(move.src)
                 if index == 0:
                     self.count_tokens(side, plan.src_tokens)
-            targets = [self.extent(leg, index) for leg in self.legs]
-            plans.require_a_taker(side.window.extent, targets)
+            told = [leg for leg in self.legs if leg.described and leg.described.extents]
+            if not plans.is_empty(side.window.extent):
+                plans.require_a_taker(side.window.extent, [self.extent(at, index) for at in told])
         self.coverage.seal()
 
     def ready(self, leg: Leg) -> set[int] | None:
@@ -77,6 +88,21 @@ class Push(Remote):
         path = entity.receive(Landed).path
         entity.step(Event.done)
         return path
+
+    def interrupt(self, job: Job, error: KVLinkError) -> None:
+        """Close our half only, and hear the peer close its own: then it has stopped writing.
+
+        An expect guards its own blocks. By id nothing else does, so we wait until a peer that
+        cannot be heard must have stopped by its own clock.
+        """
+        assert job.entity is not None
+        channel, wait_s = job.entity.channel, _HANG_UP_S
+        if job.writes and channel.error is None:
+            if self.key is None:
+                wait_s += min(self.left_s(), self.context.settings.peer_timeout_s)
+            self.context.after(wait_s, lambda: channel.interrupt(error) if job.entity else None)
+            self.give_up()
+        channel.interrupt(error, listen=job.writes)
 
     def finish(self, error: KVLinkError | None) -> None:
         super().finish(error)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvlink.cache import window as windows
+from kvlink.cache.manager import collide
 from kvlink.cache.plan import Move
 from kvlink.entity.entity import Entity
 from kvlink.entity.link import Job, Lane, Link
@@ -35,6 +36,7 @@ class Leg:
     waiting: list[Task] = field(default_factory=list)  # for their layers to be ready
     stripes: deque[tuple[int, Move, Lane]] = field(default_factory=deque)
     running: int = 0
+    told: bool = False  # that we have given up
     total_bytes: int = 0
     landed_bytes: int = 0
 
@@ -144,8 +146,24 @@ class Remote(Transfer):
         return leg.described.extents[index]
 
     def assign(self, leg: Leg, index: int, move: Move) -> None:
+        if leg.peer is not None and leg.peer.identity == self.context.identity:
+            self._require_apart_from_self(index, move)
         leg.waiting.append((index, move))
         leg.total_bytes += move.nbytes
+
+    def _require_apart_from_self(self, index: int, move: Move) -> None:
+        context, place = self.context, self.places[index]
+        if self.key is None:
+            theirs = context.caches.side(place)
+        else:
+            theirs = context.keys.side(context.keys.get(self.key), index, place)
+        ours = self.sides[index]
+        source, target = (ours, theirs) if self.writes else (theirs, ours)
+        if collide(source, move.src, target, move.dst):
+            raise InvalidRequestError("the peer is this daemon, and the two regions overlap")
+
+    def broke(self, leg: Leg, error: KVLinkError) -> None:
+        self.fail(error)
 
     def check_theirs(self, leg: Leg, index: int, tokens: Span) -> None:
         """Each stripe is checked by the peer too, but none may move if another would be refused."""
@@ -166,7 +184,8 @@ class Remote(Transfer):
                 leg.running += 1
                 talk = functools.partial(self.talk, leg, index, move, lane == "bulk")
                 then = functools.partial(self._landed, leg, move)
-                self.submit(Job(leg.link, lane, talk, then, writes=self.writes))
+                broke = functools.partial(self.broke, leg)
+                self.submit(Job(leg.link, lane, talk, then, broke, self.writes))
         if not any(leg.waiting or leg.running for leg in self.legs):
             transports = {leg.peer.transport for leg in self.legs if leg.peer}
             self.complete()
@@ -233,8 +252,15 @@ class Remote(Transfer):
                 leg.link.stats.failed += 1
             if leg.peer is not None:
                 leg.peer.tickets.pop(leg.ticket, None)
-                if error is not None and self.planned:
-                    leg.peer.say(Word.ended, self.id)
+        if error is not None:
+            self.give_up()
+
+    def give_up(self) -> None:
+        """Tell the peers, so that they stop our stripes and wait for no more."""
+        for leg in self.legs:
+            if leg.peer is not None and leg.total_bytes and not leg.told:
+                leg.told = True
+                leg.peer.say(Word.ended, self.id)
 
     def known(self, leg: Leg) -> bool:
         """Whether the peer has said enough to plan with."""

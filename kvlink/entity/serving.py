@@ -37,6 +37,7 @@ from kvlink.protocol import (
     Write,
 )
 
+_WATCH_S = 10.0  # then an asker that still waits asks again, so one that has gone costs nothing
 _ASKER_FIRST_S = 0.5  # we outwait the asker's deadline, so that its own error names the cause
 
 
@@ -105,7 +106,7 @@ def _describe(context: Context, peer: Peer, request: Describe) -> Described:
     keys = context.keys
     tell = functools.partial(peer.say, Word.ticket, request.ticket)
     watch = functools.partial(
-        keys.watch, name, (peer.session, request.ticket), tell, context.now() + request.timeout_s
+        keys.watch, name, (peer.session, request.ticket), tell, context.now() + _WATCH_S
     )
     key: Key | None = keys.live.get(name)
     if request.write and (key is None or (isinstance(key, Expect) and key.gate.layers is not None)):
@@ -145,6 +146,7 @@ class _Access:
         with context.lock:
             self._entity.deadline = context.now() + stripe.timeout_s + _ASKER_FIRST_S
             self._tally = self._guest.tally(stripe)
+            self._tally.channels.append(self._entity.channel)
             if isinstance(name, int):
                 side = context.caches.side(stripe.place)
                 held = side.cache
@@ -162,12 +164,14 @@ class _Access:
     def _failed(self, error: KVLinkError) -> None:
         with self._context.lock:
             if self._tally is not None:
+                self._tally.channels.remove(self._entity.channel)
                 self._guest.fail(self._tally, error)
             if self._hold is not None:
                 self._hold.drop()
 
     def _moved(self, nbytes: int) -> None:
         assert self._hold is not None and self._tally is not None
+        self._tally.channels.remove(self._entity.channel)
         self._guest.moved(self._tally, nbytes)
         self._hold.drop()
 
@@ -203,8 +207,9 @@ class _Access:
             _refuse(entity, typed(error))
             return
         try:
-            entity.channel.check_peer()  # a push that was given up must not start to land now
-            path = flow.take(entity, self._guest.peer, side, walk, request.data)
+            check = entity.channel.check_peer  # a push that was given up must not go on landing
+            check()
+            path = flow.take(entity, self._guest.peer, side, walk, request.data, check)
         except Exception as error:
             self._failed(typed(error))
             raise

@@ -28,6 +28,7 @@ from kvlink.values import Place
 
 _READV_RUN_BYTES = 1024  # the kernel pins pages for each run of the sender's: the socket wins below
 _SCATTER_RUN_BYTES = 256
+_MAX_OFFERED_BLOCKS = 1 << 19  # a push by id carries two tables in one message
 
 
 def _token(session: bytes, side: str) -> bytes:
@@ -55,6 +56,8 @@ def offer(
 ) -> Offer | None:
     """What a receiver with these `ways` needs to read `source` itself, if it can."""
     memory, segment = source.memory, source.memory.segment
+    if len(table) > _MAX_OFFERED_BLOCKS:
+        return None
     if segment is not None and "mapped" in ways:
         mapping = Mapping(segment.name, segment.fd, segment.mapped.address, segment.mapped.nbytes)
     elif memory.on_host and "readv" in ways and source.walk.mean_run >= _READV_RUN_BYTES:

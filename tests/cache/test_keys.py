@@ -193,13 +193,14 @@ def test_a_new_tag_ends_the_caches_keys_but_not_under_a_transfer(world):
     assert (world.ended, list(world.keys.live)) == (["released"], ["other"])
 
 
-def test_a_watcher_is_told_once_and_forgotten_at_its_deadline(world):
+def test_a_watcher_is_told_once_at_the_change_or_else_at_its_deadline(world):
     told = []
     world.keys.watch("k", "patient", lambda: told.append("patient"), 5)
     world.keys.watch("k", "hasty", lambda: told.append("hasty"), 1)
     world.jump(2)
+    assert told == ["hasty"]
     world.keys.release(world.key(Expect))
-    assert told == ["patient"]
+    assert told == ["hasty", "patient"]
     world.assert_clean()
 
 

@@ -1,0 +1,90 @@
+"""Requests that could end in a false success, or write memory that is not theirs."""
+
+import os
+
+import pytest
+import torch
+
+import kvlink
+from tests.support import kv
+from tests.support.nodes import WAIT_S, until
+
+
+def test_an_early_push_is_not_planned_against_the_last_expect_of_its_key(pair):
+    src, dst = pair.source(), pair.poisoned()
+    pair.d.expect("k", dst.region([3], 0)).result(WAIT_S)
+    push = pair.p.push(pair.to_d(), src.region([1]), "k")
+    with pytest.raises(TimeoutError):
+        push.result(0.2)
+    landed = pair.d.expect("k", dst.region([3])).result(WAIT_S)
+    assert landed.nbytes == push.result(WAIT_S).nbytes == dst.receives(src, [1], [3])
+    dst.verify()
+
+
+def test_a_push_that_skips_the_first_expected_blocks_is_refused(pair):
+    src, dst = pair.source(), pair.poisoned()
+    expect = pair.d.expect("k", dst.region([0, 1, 2]))
+    with pytest.raises(kvlink.InvalidRequestError, match="first expected"):
+        pair.p.push(pair.to_d(), src.region([0, 1, 2], range(16, 24)), "k").result(WAIT_S)
+    assert not expect.done()
+    expect.cancel()
+    dst.verify()
+
+
+@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda t: t.resize_(1 << 20)])
+def test_a_tensor_whose_memory_has_moved_is_refused(fleet, move):
+    node, tensor = fleet.node(), torch.zeros(4, 1024)
+    src, dst = node.register([torch.ones(4, 1024)]), node.register([tensor])
+    move(tensor)
+    with pytest.raises(kvlink.InvalidRequestError, match="has moved"):
+        node.copy(src.region([0]), dst.region([0])).result(WAIT_S)
+
+
+@pytest.mark.parametrize("verb", ["pull", "push"])
+def test_overlapping_regions_over_a_link_to_itself_are_refused(fleet, verb):
+    node = fleet.node()
+    both = kv.source(node)
+    move = getattr(node, verb)
+    with pytest.raises(kvlink.InvalidRequestError, match="overlap"):
+        move(node.address, both.region([0, 1]), both.region([1, 2])).result(WAIT_S)
+    move(node.address, both.region([0, 1]), both.region([2, 3])).result(WAIT_S)
+    both.receives(both, [0, 1], [2, 3])
+    both.verify()
+
+
+def test_two_layers_that_are_one_tensor_cannot_both_be_written(fleet):
+    node, shared = fleet.node(), torch.zeros(4, 8)
+    src = node.register([torch.ones(4, 8), torch.full((4, 8), 2.0)])
+    dst = node.register([shared, shared])
+    with pytest.raises(kvlink.InvalidRequestError, match="same tensor"):
+        node.copy(src.region([0]), dst.region([0])).result(WAIT_S)
+    node.copy(src.region([0]), dst.region([0], layers=[1])).result(WAIT_S)
+    assert shared.sum(1).tolist() == [16, 0, 0, 0]
+
+
+def test_a_pull_whose_key_ends_in_mid_stream_says_so(fleet):
+    p, d = fleet.node(), fleet.node(stripes=1)
+    src, dst, relay = kv.source(p, kv.LARGE), kv.poisoned(d, kv.LARGE), fleet.relay(p.address)
+    link = d.link(relay.address, transport="tcp")
+    lease = p.publish("k", src.region(range(64)))
+    relay.pause(after=1 << 20)
+    pull = d.pull(link, "k", dst.region(range(64)))
+    until(lambda: p.status()["keys"][0]["holds"])
+    p.release("k")
+    assert lease.result(WAIT_S) == "released"
+    relay.resume()
+    with pytest.raises(kvlink.NotFoundError, match="has ended"):
+        pull.result(WAIT_S)
+
+
+def test_a_forked_child_gets_closed_error_from_its_parents_client(fleet):
+    node = fleet.node()
+    cache = node.register([torch.zeros(4, 8)])
+    if (child := os.fork()) == 0:
+        try:
+            node.copy(cache.region([0]), cache.region([1])).result(2)
+        except kvlink.ClosedError:
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
