@@ -4,8 +4,8 @@ import collections
 import time
 
 import pytest
+import transitions
 
-from kvlink.fsm import table
 from tests.support.kv import LARGE
 from tests.support.nodes import WAIT_S, assert_settles, links, until
 
@@ -14,17 +14,15 @@ EVERY = (range(64),)
 
 @pytest.fixture
 def moves(monkeypatch):
-    """The states that `transitions` has put each entity in, from its own callback."""
-    seen = collections.defaultdict(list)
+    """The states that triggers of `transitions` have put each entity in."""
+    seen, trigger = collections.defaultdict(list), transitions.Event.trigger
 
-    def note(event):
-        if not seen[id(event.model)]:
-            kept.append(event.model)
-        seen[id(event.model)].append(event.model.state.name)
+    def watched(event, entity):
+        moved = trigger(event, entity)
+        seen[entity].append(entity.state.name)
+        return moved
 
-    kept = []
-    monkeypatch.setattr(table._machine, "send_event", True)
-    monkeypatch.setattr(table._machine, "after_state_change", note)
+    monkeypatch.setattr(transitions.Event, "trigger", watched)
     return seen
 
 
