@@ -234,9 +234,11 @@ def half(rank):
 
 def test_an_expect_with_no_tokens_takes_on_those_of_its_pushes(world):
     key = world.key(Expect)
+    with pytest.raises(InvalidRequestError, match="for an offset, give the expect's tokens"):
+        world.push(key, world.plan(key, range(2, 20), spec=half(0)))
     for rank in range(2):
-        world.push(key, world.plan(key, range(2, 20), spec=half(rank)))
-    assert (world.ended, key.tokens()) == (["landed"], 18)
+        world.push(key, world.plan(key, 20, spec=half(rank)))
+    assert (world.ended, key.tokens()) == (["landed"], 20)
 
 
 @pytest.mark.parametrize("early", [True, False], ids=["planned together", "planned after"])
