@@ -108,12 +108,10 @@ def test_a_transfer_ended_in_mid_stream_writes_no_more(pair, verb, fleet, ending
         relay.cut(only_stalled=True)
     with pytest.raises(error):
         transfer.result(WAIT_S)
-    if verb == "push":  # only its own daemon can say when a destination is left alone
-        relay.resume()
-        assert_settles(pair.d)
     dst.poison()
     relay.resume()
     assert_settles(pair.p)
+    assert_settles(pair.d)
     assert [link["state"] for link in links(pair.asker(verb))] == ["up"]
     pair.move(verb, src, ([9],), dst, ([3],), via=relay)
     dst.receives(src, [9], [3])
