@@ -27,7 +27,7 @@ from kvlink.transport.staging import Buffer, Check, End, Span, Staging, Wait, en
 from kvlink.values import Place
 
 _READV_RUN_BYTES = 1024  # the kernel pins pages for each run of the sender's: the socket wins below
-_SCATTER_RUN_BYTES = 256
+_SCATTER_RUN_BYTES = 512
 _MAX_OFFERED_BLOCKS = 1 << 19  # a push by id carries two tables in one message
 
 

@@ -17,7 +17,7 @@ Check = Callable[[], None]  # raises when the work must stop
 Wait = Callable[[], None] | None  # for work that goes on after its call returned
 
 _SLOT_BYTES = 4 << 20
-_HOST_CHUNK_BYTES = 1 << 19  # stays in the processor's cache between its two copies
+_HOST_CHUNK_BYTES = 1 << 20  # stays in the processor's cache between its two copies
 
 
 class Span(NamedTuple):
@@ -37,7 +37,12 @@ class End:
 
     def fill(self, batches: list[Batch], buffer: Buffer) -> Wait:
         for rows, offsets, packed in self._rows(batches, buffer):
-            packed[:] = rows[offsets]
+            run = rows.itemsize
+            whole = offsets // run
+            if (whole * run == offsets).all():  # then `take` can skip indexing's temporary
+                rows[::run].take(whole, 0, packed, "clip")
+            else:
+                packed[:] = rows[offsets]
         return None
 
     def empty(self, batches: list[Batch], buffer: Buffer) -> Wait:
