@@ -6,6 +6,7 @@ It ends only when none of its jobs runs, so after that nothing touches its memor
 from collections.abc import Callable
 from typing import Any
 
+from kvlink.cache.holds import Hold
 from kvlink.entity.context import Context
 from kvlink.entity.link import Job, Link
 from kvlink.entity.peer import Peer
@@ -22,6 +23,7 @@ class Operation:
         self.context, self.timeout_s = context, timeout_s
         self.started = context.now()
         self.links: list[Link] = []
+        self.holds: list[Hold] = []
         self.jobs: dict[Job, None] = {}
         self.outcome: list[Any] = []  # the first is final
         self._reply: Reply | None = reply
@@ -105,11 +107,13 @@ class Operation:
         self.context.timers.cancel(self._timer)
         self.finish(outcome if isinstance(outcome, KVLinkError) else None)
         reply(outcome)
+        for hold in self.holds:
+            hold.drop()
         for link in self.links:
             link.leave(self)
 
     def finish(self, error: KVLinkError | None) -> None:
-        """Give back what it held."""
+        """Just before the outcome is told."""
 
 
 class Ask(Operation):

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from kvlink.cache.coverage import Coverage, Gate
-from kvlink.cache.holds import Hold
 from kvlink.cache.manager import Side, collide
 from kvlink.cache.plan import Move
 from kvlink.entity.context import Context
@@ -22,11 +21,10 @@ class Transfer(Operation):
         self.nbytes, self.meta = 0, b""
         self.tokens: int | None = None
         self.paths: set[str] = set()
-        self._holds: list[Hold] = []
 
     def hold(self, places: Sequence[Place]) -> list[Side]:
         sides = [self.context.caches.side(place) for place in places]
-        self._holds += [side.cache.hold(self.fail) for side in sides]
+        self.holds += [side.cache.hold(self.fail) for side in sides]
         return sides
 
     def count_tokens(self, side: Side, span: Span) -> None:
@@ -48,8 +46,6 @@ class Transfer(Operation):
 
     def finish(self, error: KVLinkError | None) -> None:
         self.coverage.end(error)
-        for hold in self._holds:
-            hold.drop()
 
 
 def require_pairs(sources: Sequence[Place], targets: Sequence[Place]) -> None:
