@@ -38,8 +38,15 @@ class Coverage:
     def need_cut(self, cut: Cut) -> None:
         self._uncounted.append((cut.layers, cut.heads * cut.tokens))
 
+    def await_need(self, layers: Iterable[int]) -> None:
+        """These layers have a need of unknown size. They wait for it, and the others don't."""
+        self._uncounted.append((layers, 1))
+
+    def need_came(self, layers: Iterable[int]) -> None:
+        self._uncounted.append((layers, -1))
+
     def seal(self) -> None:
-        """Every need is known."""
+        """Every need is known, or awaited."""
         self._sealed = True
         self._wake(list(self._waiters))
 

@@ -4,7 +4,7 @@ A key is closed first (nobody new can use it), and ends when its last hold has d
 """
 
 import itertools
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -84,8 +84,10 @@ class Expect(Key):
         self._open = set(range(len(sides)))  # regions whose tokens the first push will tell
         for index, (_, window) in enumerate(self.sides):
             extent = window.extent
+            self.coverage.await_need(extent.held_layers)
             if extent.tokens is not None or not len(window.table) or not extent.held_layers:
                 self._fix(index, extent.held_tokens)
+        self.coverage.seal()
 
     def claim(self, index: int, cut: Cut, tokens: Span | None) -> None:
         """Let one push write `cut`. `tokens` is its whole range, unless it named a part of ours."""
@@ -114,9 +116,8 @@ class Expect(Key):
         extent = replace(window.extent, held_tokens=tokens)
         self.sides[index] = Side(cache, window._replace(extent=extent))
         self.coverage.need(cache.layout, extent.held_layers, tokens)
+        self.coverage.need_came(extent.held_layers)
         self._open.discard(index)
-        if not self._open:
-            self.coverage.seal()
 
 
 def _require_apart(sides: Sequence[Side]) -> None:
@@ -136,6 +137,7 @@ class Keys:
         self._serials = itertools.count(1)
         self._watchers: dict[str, dict[object, tuple[Tell, Timer]]] = {}
         self._ended: OrderedDict[str, list[windows.Window]] = OrderedDict()
+        self._unfinished: deque[int] = deque(maxlen=_REMEMBERED)  # serials that expired unready
         self.live: dict[str, Key] = {}
         self.unended: dict[Key, None] = {}  # the live ones, and closed ones that are still held
 
@@ -208,6 +210,8 @@ class Keys:
         key = self.live.get(name)
         if key is None or serial not in (0, key.serial):
             self.check_name(name)
+            if serial and serial in self._unfinished:
+                raise DeadlineError(f"key {name!r} expired with layers that never became ready")
             raise NotFoundError(
                 f"key {name!r} has ended since this transfer began"
                 if serial
@@ -248,6 +252,8 @@ class Keys:
 
     def _expire(self, key: Key) -> None:
         late = DeadlineError(f"key {key.name!r} was not fully pushed within {key.life_s:g} s")
+        if isinstance(key, Lease) and key.outcome is None and key.unready():
+            self._unfinished.append(key.serial)
         self.close(key, "expired" if isinstance(key, Lease) else late)
 
     def release(self, key: Key) -> None:

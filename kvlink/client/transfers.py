@@ -37,7 +37,8 @@ class _Layered(Handle[T]):
     def _own_layer(self, layer: int) -> int:
         layer = whole_number("layer", layer)
         for place, facts in self._regions:
-            if (facts is None or layer in facts.layers) and layer in (place.layers or (layer,)):
+            named = place.layers is None or layer in place.layers
+            if named and (facts is None or layer in facts.layers):
                 return layer
         raise InvalidRequestError(f"layer {layer} is not one of this region's")
 

@@ -10,7 +10,7 @@ from kvlink.entity.operation import FindLinks
 from kvlink.entity.peer import Peer
 from kvlink.entity.remote import Leg, Remote
 from kvlink.entity.transfer import require_apart, require_pairs
-from kvlink.errors import KVLinkError, LinkError, NotFoundError
+from kvlink.errors import DeadlineError, KVLinkError, LinkError, NotFoundError
 from kvlink.fsm import Event
 from kvlink.protocol import Consume, Data, Describe, Described, Done, Read
 from kvlink.values import Place
@@ -73,7 +73,7 @@ class Pull(Remote):
         request = Describe(self.places, self.tags, False, leg.described.serial, leg.ticket, 0)
 
         def refused(cause: KVLinkError) -> None:
-            if isinstance(cause, NotFoundError):
+            if isinstance(cause, NotFoundError | DeadlineError):
                 self.outcome = [cause]
 
         def talk(entity: Entity, peer: Peer) -> None:
