@@ -77,6 +77,7 @@ class Allocate(Call, frozen=True):
     layout: Layout
     tag: str
     device: str
+    export: bool = False  # the caller is in another process, and will map device memory
 
 
 class Register(Call, frozen=True):
@@ -183,9 +184,22 @@ class Attached(msgspec.Struct, frozen=True, tag="attached"):
     max_message_bytes: int
 
 
+class Exported(msgspec.Struct, frozen=True):
+    """Device memory for another process: the plain arguments of torch's `rebuild_*_tensor`."""
+
+    storage_handle: bytes
+    storage_size_bytes: int
+    storage_offset_bytes: int
+    ref_counter_handle: bytes
+    ref_counter_offset: int
+    event_handle: bytes | None
+    event_sync_required: bool
+
+
 class Allocated(msgspec.Struct, frozen=True, tag="allocated"):
     cache_id: int
     memory: Any = None  # embedded, the Memory itself; standalone, a descriptor is on the lifeline
+    exported: Exported | None = None  # in place of that descriptor, for device memory
 
 
 class Report(msgspec.Struct, frozen=True, tag="report"):

@@ -6,6 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.devices import provide_npu  # noqa: E402
 from tests.support.nodes import HOMES, Daemons, Fleet, Pair, links, until  # noqa: E402
 
 # With small_bytes=0 even a tiny transfer takes the path of a large one.
@@ -15,6 +16,18 @@ WAYS = {"tcp": ("tcp", LARGE), "local": ("local", LARGE), "small": ("local", {})
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the transport contract's caches live")
+
+
+def pytest_configure(config):
+    if config.getoption("--device").startswith("npu"):
+        provide_npu()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """tests/test_devices.py runs this folder in a process that has a device."""
+    if collection_path.name == "on_device" and config.getoption("--device") == "cpu":
+        return True
+    return None
 
 
 @pytest.fixture

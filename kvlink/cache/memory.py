@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from kvlink.cache.layout import reach
 from kvlink.cache.window import Ints
+from kvlink.calls import Exported
 from kvlink.errors import CapacityError, InvalidRequestError
 from kvlink.protocol import Layout
 
@@ -147,13 +148,19 @@ def _field(path: Path, name: str) -> int:
 
 @dataclass(slots=True, eq=False)
 class Memory:
-    """A cache's tensors. `bases[layer, part]` is each one's address; `tensors` keeps them alive."""
+    """A cache's tensors. `bases[layer, part]` is each one's address; `tensors` keeps them alive.
+
+    On a device, `tensors` are byte views of the storages, and `offsets` each tensor's start in one.
+    """
 
     bases: Ints
     tensors: list[list[Any]]
     device: str = "cpu"
     segment: Segment | None = None
     unmoved: Callable[[], bool] | None = None
+    offsets: Ints | None = None
+    whole: Any = None  # on a device, the tensor that the daemon allocated
+    exported: Exported | None = None
 
     def require_unmoved(self) -> None:
         if self.unmoved is not None and not self.unmoved():

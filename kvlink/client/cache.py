@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvlink import calls
 from kvlink.cache.memory import Mapped
@@ -12,6 +12,9 @@ from kvlink.client.home import Home
 from kvlink.errors import ClosedError
 from kvlink.protocol import Layout
 from kvlink.values import Blocks, Region, Tokens, whole_number
+
+if TYPE_CHECKING:
+    import torch
 
 
 class Cache:
@@ -66,7 +69,17 @@ class Cache:
 class Facts:
     """What a client remembers of each of its live caches."""
 
-    def __init__(self, layout: Layout, device: str, mapped: Mapped | None) -> None:
+    def __init__(self, layout: Layout, device: str, whole: "Mapped | torch.Tensor | None") -> None:
+        """`whole` is the cache's memory, if we allocated it."""
         self.layers, self.device = frozenset(layout.layer_ids), device
-        # Where it is mapped, if we allocated it. Only its tensors keep that alive.
-        self.mapped = mapped and weakref.ref(mapped)
+        # Only its tensors keep a host mapping alive.
+        self._whole = weakref.ref(whole) if isinstance(whole, Mapped) else lambda: whole
+
+    def extent(self) -> tuple[int, int] | None:
+        """The address and size of an allocated cache in this process."""
+        from kvlink.cache.devices import origin
+
+        whole = self._whole()
+        if isinstance(whole, Mapped):
+            return whole.address, whole.nbytes
+        return None if whole is None else (origin(whole), len(whole))

@@ -91,6 +91,7 @@ class Client:
         device: "str | torch.device" = "cpu",
     ) -> Cache:
         """A zeroed tensor of `shape` for each layer, in memory that the daemon owns."""
+        from kvlink.cache import devices
         from kvlink.client import tensors
 
         if (count := whole_number("layers", layers, 1)) > _MAX_LAYERS:
@@ -103,16 +104,21 @@ class Client:
             raise InvalidRequestError(
                 "this client is not on its daemon's host, so it maps no cache"
             )
-        call = calls.Allocate(layout, arguments.text("tag", tag), tensors.device_name(device))
+        device = devices.resolve(device)
+        call = calls.Allocate(layout, arguments.text("tag", tag), device, not self._home.embedded)
         allocated: calls.Allocated = self._home.wait(call, _ALLOCATE_S)
         cache = Cache(self._home, allocated.cache_id, [], tag, self._known)
         try:
-            mapped = _mapping(allocated.memory)
-            cache.tensors = tensors.over(mapped, layout, dtype)
+            whole: Mapped | torch.Tensor
+            if allocated.exported is not None:
+                whole = devices.attach(allocated.exported, device)
+            else:
+                whole = _mapping(allocated.memory) if device == "cpu" else allocated.memory.whole
+            cache.tensors = tensors.over(whole, layout, dtype)
         except BaseException:
             cache.free()
             raise
-        self._known[cache.id] = Facts(layout, call.device, mapped)
+        self._known[cache.id] = Facts(layout, device, whole)
         return cache
 
     def register(
@@ -139,9 +145,9 @@ class Client:
 
     def _registration(self, layout: Layout, tag: str, memory: Memory) -> calls.Call:
         for id, facts in list(self._known.items()):
-            if memory.on_host and facts.mapped and (mapped := facts.mapped()):
-                offsets = memory.bases - mapped.address
-                if fits(layout, offsets, mapped.nbytes):
+            if facts.device == memory.device and (extent := facts.extent()):
+                offsets = memory.bases - extent[0]
+                if fits(layout, offsets, extent[1]):
                     return calls.Alias(layout, tag, id, offsets.tobytes())
         if not self._home.embedded:
             raise InvalidRequestError(

@@ -174,7 +174,7 @@ class Standalone(Home):
             if id == _PING_ID and self._lifeline is None:
                 raise ClosedError(str(error))
             self.answered(id, error)
-        elif isinstance(outcome, calls.Allocated):
+        elif isinstance(outcome, calls.Allocated) and outcome.exported is None:
             self._take_descriptors()
             fd = self._descriptors.pop(id, None)
             self.answered(id, calls.Allocated(outcome.cache_id, fd and os.fdopen(fd, "rb", 0)))

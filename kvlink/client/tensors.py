@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from kvlink.cache import devices
 from kvlink.cache import layout as layouts
 from kvlink.cache.layout import Form
 from kvlink.cache.memory import Mapped, Memory, pack
@@ -21,14 +22,6 @@ def dense_form(shape: Sequence[int], dtype: torch.dtype) -> Form:
     if not isinstance(shape, Sequence):
         raise InvalidRequestError(f"shape must be a sequence of sizes, not {shape!r:.80}")
     return Form.dense(_name(dtype), dtype.itemsize, shape)
-
-
-def device_name(device: Any) -> str:
-    try:
-        parsed = torch.device(device)
-    except (RuntimeError, TypeError):
-        raise InvalidRequestError(f"{device!r:.80} is not a device that torch knows") from None
-    return "cpu" if parsed.type == "cpu" else str(parsed)
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -63,24 +56,26 @@ def survey(entries: Sequence[Entry]) -> tuple[list[Form], Memory]:
                 f"entry {index} differs from entry 0, so register them as two caches: "
                 f"{found} against {forms}"
             )
-    devices = {device_name(tensor.device) for layer in layers for tensor in layer}
-    if len(devices) != 1:
-        raise InvalidRequestError(f"a cache's tensors lie on one device, not on {sorted(devices)}")
+    places = {tensor.device for layer in layers for tensor in layer}
+    if len(names := {devices.resolve(place) for place in places}) != 1:
+        raise InvalidRequestError(f"a cache's tensors lie on one device, not on {sorted(names)}")
     # Our own views keep the storage alive, even if the caller points its tensors elsewhere.
-    kept = [[tensor.detach() for tensor in layer] for layer in layers]
-    bases = np.array([[tensor.data_ptr() for tensor in layer] for layer in kept], np.int64)
-    storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for ts in kept for t in ts}
+    if (device := names.pop()) == "cpu":
+        kept = [[tensor.detach() for tensor in layer] for layer in layers]
+        memory = Memory(np.array([[t.data_ptr() for t in ts] for ts in kept], np.int64), kept)
+    else:
+        memory = devices.registered(layers, device)
+    held = [t.untyped_storage() for ts in memory.tensors for t in ts if devices.has_address(t)]
+    storages = {storage.data_ptr(): storage for storage in held}
     where, address = list(storages), torch.UntypedStorage.data_ptr
-
-    def unmoved() -> bool:
-        return list(map(address, storages.values())) == where
-
-    return forms, Memory(bases, kept, devices.pop(), unmoved=unmoved)
+    memory.unmoved = lambda: list(map(address, storages.values())) == where
+    return forms, memory
 
 
-def over(mapped: Mapped, layout: Layout, dtype: torch.dtype) -> list[torch.Tensor]:
-    """An allocated cache's tensors. They keep the mapping alive."""
-    flat, part = torch.from_numpy(mapped.array()), layout.parts[0]
+def over(whole: Mapped | torch.Tensor, layout: Layout, dtype: torch.dtype) -> list[torch.Tensor]:
+    """An allocated cache's tensors. They keep its memory alive."""
+    flat = torch.from_numpy(whole.array()) if isinstance(whole, Mapped) else whole
+    part = layout.parts[0]
     return [
         flat[start : start + layouts.reach(part)].view(dtype).view(part.shape)
         for start in pack(layout)[0][:, 0].tolist()

@@ -9,18 +9,29 @@ from kvlink.errors import InvalidRequestError
 
 def allocate(cache_id: int, call: calls.Allocate) -> Memory:
     """Blocks."""
-    if call.device != "cpu":
-        raise InvalidRequestError(f"cannot allocate on device {call.device!r}")
     offsets, nbytes = memories.pack(call.layout)
-    segment = Segment(f"kvlink-{cache_id}", nbytes)
-    return Memory(offsets + segment.mapped.address, [], segment=segment)
+    if call.device == "cpu":
+        segment = Segment(f"kvlink-{cache_id}", nbytes)
+        return Memory(offsets + segment.mapped.address, [], segment=segment)
+    from kvlink.cache import devices  # a daemon with only host caches never imports torch
+
+    memory = devices.inside(devices.allocate(nbytes, call.device), offsets)
+    if call.export:
+        memory.exported = devices.export(memory.whole)
+    return memory
 
 
 def alias(parent: Cache, call: calls.Alias) -> Memory:
-    segment, layout = parent.memory.segment, call.layout
-    if segment is None or len(call.offsets) != 8 * len(layout.layer_ids) * len(layout.parts):
+    segment, whole, layout = parent.memory.segment, parent.memory.whole, call.layout
+    tensors = len(layout.layer_ids) * len(layout.parts)
+    if (segment is None and whole is None) or len(call.offsets) != 8 * tensors:
         raise InvalidRequestError(f"the tensors are not views of cache {parent.id}")
     offsets = memories.base_table(layout, call.offsets)
-    if not offsets.size or not memories.fits(layout, offsets, segment.mapped.nbytes):
+    nbytes = len(whole) if segment is None else segment.mapped.nbytes
+    if not offsets.size or not memories.fits(layout, offsets, nbytes):
         raise InvalidRequestError(f"the tensors reach outside cache {parent.id}")
-    return Memory(offsets + segment.mapped.address, [], segment=segment)
+    if segment is not None:
+        return Memory(offsets + segment.mapped.address, [], segment=segment)
+    from kvlink.cache import devices
+
+    return devices.inside(whole, offsets)

@@ -140,8 +140,8 @@ class Control:
             return
         sent = True
         if isinstance(outcome, calls.Allocated) and outcome.memory is not None:
-            sent = self._share(client, id, outcome.memory)
-            outcome = calls.Allocated(outcome.cache_id)
+            sent = not outcome.memory.on_host or self._share(client, id, outcome.memory)
+            outcome = calls.Allocated(outcome.cache_id, None, outcome.memory.exported)
         if not (sent and self._post(client.route, id, outcome)):
             self._context.after(0, lambda: self._drop(client))
 

@@ -8,7 +8,7 @@ import numpy as np
 from kvlink.cache.memory import view
 from kvlink.cache.walk import Box, Piece, Walk
 from kvlink.cache.window import Ints
-from kvlink.transport.staging import Buffer, Check, Span, Staging, end_of, relay
+from kvlink.transport.staging import Buffer, Check, Span, Staging
 
 _LEAST_COPY_BYTES = 16 << 10  # below this, Python's cost per copy outweighs a second pass
 _MOST_COPY_BYTES = 64 << 20  # merged boxes stop here, so that a cancel is seen
@@ -23,8 +23,8 @@ def copy(source: Span, target: Span, staging: Staging, check: Check) -> None:
         and _strided(source.walk, target.walk, check)
     ):
         return
-    with staging.receiving.slot(check) as slot:
-        relay(end_of(source), end_of(target), slot, check)
+    with staging.receiving.slot(check, source, target) as slot:
+        slot.copy(source, target, check)
 
 
 def congruent(a: Walk, b: Walk) -> bool:

@@ -23,7 +23,7 @@ from kvlink.errors import InvalidRequestError, LinkError
 from kvlink.protocol import Card, Cut, Layout, Mapping, Offer
 from kvlink.transport import syscalls
 from kvlink.transport.copy import congruent, copy
-from kvlink.transport.staging import Buffer, Check, End, Span, Staging, Wait, end_of, relay
+from kvlink.transport.staging import Buffer, Check, End, Span, Staging, Wait, relay
 from kvlink.values import Place
 
 _READV_RUN_BYTES = 1024  # the kernel pins pages for each run of the sender's: the socket wins below
@@ -158,8 +158,8 @@ class PeerMemory:
             reader = syscalls.ProcessReader(self._pid, source.vectors(), check)
             reader.read(target.walk.vectors(), source.nbytes)
             return
-        with staging.receiving.slot(check) as slot:
-            relay(_Process(self._pid, source, check), end_of(target), slot, check)
+        with staging.receiving.slot(check, target) as slot:
+            relay(_Process(self._pid, source, check), slot.end(target), slot.buffer, check)
 
 
 class _Process(End):

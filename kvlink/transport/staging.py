@@ -64,8 +64,17 @@ class End:
             at = stop
 
 
-def end_of(span: Span) -> End:
-    return End(span.walk)
+class Slot:
+    """The buffers of one staged stream. This one serves host memory."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.buffer: Buffer = np.empty(nbytes, np.uint8)
+
+    def end(self, span: Span) -> End:
+        return End(span.walk)
+
+    def copy(self, source: Span, target: Span, check: Check) -> None:
+        relay(self.end(source), self.end(target), self.buffer, check)
 
 
 class Pool:
@@ -73,26 +82,49 @@ class Pool:
 
     def __init__(self, max_bytes: int) -> None:
         self._slot_bytes = min(_SLOT_BYTES, max_bytes)
-        self._room = threading.Semaphore(max_bytes // self._slot_bytes)
-        self._free: list[Buffer] = []
-        self.nbytes = 0
+        self._most = max_bytes // self._slot_bytes
+        self._room, self._lock = threading.Semaphore(self._most), threading.Lock()
+        self._free: dict[tuple[str, ...], list[Slot]] = {}  # by the devices that they serve
+        self._made = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._made * self._slot_bytes
 
     @contextlib.contextmanager
-    def slot(self, check: Check) -> Iterator[Buffer]:
+    def slot(self, check: Check, *spans: Span) -> Iterator[Slot]:
+        """A slot for the devices of `spans`."""
+        devices = tuple(sorted({span.memory.device for span in spans} - {"cpu"}))
         while not self._room.acquire(timeout=0.02):
             check()
         try:
+            slot = self._take(devices)
             try:
-                buffer = self._free.pop()
-            except IndexError:
-                buffer = np.empty(self._slot_bytes, np.uint8)
-                self.nbytes += self._slot_bytes
-            try:
-                yield buffer
+                yield slot
             finally:
-                self._free.append(buffer)
+                with self._lock:
+                    self._free[devices].append(slot)
         finally:
             self._room.release()
+
+    def _take(self, devices: tuple[str, ...]) -> Slot:
+        with self._lock:
+            if free := self._free.setdefault(devices, []):
+                return free.pop()
+            if self._made < self._most:
+                self._made += 1
+            else:  # an idle one of another kind makes room
+                max(self._free.values(), key=len).pop()
+        try:
+            if not devices:
+                return Slot(self._slot_bytes)
+            from kvlink.transport.device import DeviceSlot  # imports torch
+
+            return DeviceSlot(devices, self._slot_bytes)
+        except BaseException:
+            with self._lock:
+                self._made -= 1
+            raise
 
 
 class Staging:
@@ -113,7 +145,7 @@ def relay(source: End, target: End, slot: Buffer, check: Check) -> None:
     emptied: list[Wait] = [None] * len(halves)
     filling: tuple[Callable[[], None], int, list[Batch], Buffer] | None = None
     try:
-        for count, (read, written, nbytes) in enumerate(_chunks(source, target, len(halves[0]))):
+        for count, (read, written, nbytes) in enumerate(chunks(source, target, len(halves[0]))):
             check()
             turn = count % len(halves)
             if wait := emptied[turn]:
@@ -131,11 +163,13 @@ def relay(source: End, target: End, slot: Buffer, check: Check) -> None:
             filling[0]()
             target.empty(*filling[2:])
     finally:
-        source.stop()
-        target.stop()
+        try:
+            source.stop()
+        finally:
+            target.stop()
 
 
-def _chunks(
+def chunks(
     source: End, target: End, max_bytes: int
 ) -> Iterator[tuple[list[Batch], list[Batch], int]]:
     """The stream in chunks: each one's batches at the source and at the target, and its bytes."""

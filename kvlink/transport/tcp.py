@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from kvlink.cache.walk import Batch
 from kvlink.transport.channel import Channel
-from kvlink.transport.staging import Buffer, End, Span, Staging, Wait, end_of, relay
+from kvlink.transport.staging import Buffer, End, Span, Staging, Wait, relay
 
 # Below these run lengths, a copy through a buffer is faster than the kernel's work per iovec.
 _SEND_RUN_BYTES = 1024
@@ -35,14 +35,14 @@ def send(channel: Channel, source: Span, staging: Staging, announce: Callable[[]
         announce()
         channel.send_runs(source.walk.vectors(), source.walk.nbytes)
         return
-    with staging.sending.slot(channel.check) as slot:
+    with staging.sending.slot(channel.check, source) as slot:
         announce()
-        relay(end_of(source), _Wire(channel), slot, channel.check)
+        relay(slot.end(source), _Wire(channel), slot.buffer, channel.check)
 
 
 def receive(channel: Channel, target: Span, staging: Staging) -> None:
     if _straight(channel, target, _RECEIVE_RUN_BYTES):
         channel.receive_runs(target.walk.vectors(), target.walk.nbytes)
         return
-    with staging.receiving.slot(channel.check) as slot:
-        relay(_Wire(channel), end_of(target), slot, channel.check)
+    with staging.receiving.slot(channel.check, target) as slot:
+        relay(_Wire(channel), slot.end(target), slot.buffer, channel.check)

@@ -1,0 +1,34 @@
+"""The device tests, each in a process of its own, since a stand-in device is process-wide."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import kvlink
+from tests.support.nodes import ROOT
+
+QUICK = "block_table and tcp and pull or smallest_staging or engine_has_queued"
+
+
+def run_on_npu(*arguments):
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--device", "npu"]
+    done = subprocess.run([*command, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_kv_moves_on_an_npu():
+    run_on_npu("tests/transport", "-k", QUICK)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_transport_contract_holds_on_an_npu():
+    run_on_npu("tests/transport", "--ignore", "tests/transport/test_paths.py")
+
+
+@pytest.mark.parametrize("device", ["meta", "cuda:99"])
+def test_a_device_that_is_not_here_is_refused(fleet, device):
+    with pytest.raises(kvlink.InvalidRequestError, match=f"there is no device {device}"):
+        fleet.node().allocate(1, (4, 4), torch.half, device=device)
