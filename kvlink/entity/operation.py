@@ -18,6 +18,7 @@ FindLinks = Callable[["Operation"], None]  # has the operation use each link tha
 
 class Operation:
     what = "the request"
+    spared: Job | None = None  # goes on through failures: it is finding out their cause
 
     def __init__(self, context: Context, timeout_s: float, reply: Reply) -> None:
         self.context, self.timeout_s = context, timeout_s
@@ -85,7 +86,7 @@ class Operation:
 
     def fail(self, error: KVLinkError) -> None:
         self.outcome = self.outcome or [error]
-        for job in list(self.jobs):
+        for job in [job for job in self.jobs if job is not self.spared]:
             if job.entity is None:
                 job.link.withdraw(job)
                 del self.jobs[job]

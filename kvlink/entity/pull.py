@@ -79,14 +79,20 @@ class Pull(Remote):
         def talk(entity: Entity, peer: Peer) -> None:
             entity.ask(request, Described)
 
-        self.submit(Job(leg.link, "control", talk, lambda _: None, refused))
-        self.context.after(_WHY_S, lambda: self.fail(error))
+        def give_up() -> None:
+            self.spared = None
+            self.fail(error)
+
+        self.spared = Job(leg.link, "control", talk, lambda _: None, refused)
+        self.submit(self.spared)
+        self.context.after(_WHY_S, give_up)
 
     def complete(self) -> None:
         """Tell every source, read or not. One that does not hear it lets its lease expire."""
         if self.key is None or not self._consume:
             return
-        shard = self.sides[0].cache.layout.shard
+        shards = [shard for side in self.sides if (shard := side.cache.layout.shard)]
+        shard = max(shards, key=lambda s: s.tp_size * s.pp_size, default=None)
         group = (shard.tp_size, shard.pp_size) if shard else (1, 1)
         rank = (shard.tp_rank, shard.pp_rank) if shard else (0, 0)
         for leg in self.legs:

@@ -372,3 +372,18 @@ def test_a_region_with_no_layers_has_none_to_wait_for(pair):
     nothing = pair.d.expect("k", pair.poisoned().region(INTO, layers=[]))
     with pytest.raises(kvlink.InvalidRequestError, match="layer 0 is not one"):
         nothing.layer(0)
+
+
+def test_a_key_released_while_layers_move_is_not_found_rather_than_a_broken_link(pair, fleet):
+    src, dst, relay = pair.source(kv.LARGE), pair.poisoned(kv.LARGE), fleet.relay(pair.p.address)
+    link, blocks = pair.to_p(relay), range(kv.LARGE.blocks)
+    for _ in range(10):  # the other stripes end in any order
+        lease = pair.p.publish("k", src.region(blocks), layered=True)
+        pull, before = pair.d.pull(link, "k", dst.region(blocks)), relay.carried
+        for layer in (0, 1, 2):
+            lease.layer_ready(layer)
+        until(lambda before=before: relay.carried > before + (1 << 18), "the layers to move")
+        lease.cancel()
+        with pytest.raises(kvlink.NotFoundError):
+            pull.result(WAIT_S)
+        lease.result(WAIT_S)
