@@ -6,10 +6,14 @@
     model.generate(**handover.inputs, max_new_tokens=19)
 
 The prompt's whole KV moves, with the first new token, so the decoder never computes the prompt.
+Each layer can be pulled as soon as it is computed.
 """
 
 import hashlib
 import inspect
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +21,26 @@ import torch
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from kvlink import Client, Handle, IncompatibleError, InvalidRequestError, Link, TransferResult
+from kvlink import (
+    Cache,
+    Client,
+    DeadlineError,
+    Handle,
+    IncompatibleError,
+    InvalidRequestError,
+    KeyInfo,
+    Lease,
+    Link,
+    NotFoundError,
+    Region,
+    TransferResult,
+)
 
 __all__ = ["Handover", "prefill", "pull"]
 
 _AXES = "kv batch head token dim"
 _SAMPLED = 16  # values of each parameter that go into the tag
+_POLL_S = 0.01  # between look-ups of a key that is not there yet
 
 # transformers renamed this argument within version 5, and warns about the old name.
 _CACHE_ARGUMENT = (
@@ -53,32 +71,26 @@ def prefill(
 ) -> Handle[str]:
     """Compute a prompt of shape [1, tokens], publish it under `key`, and return the lease.
 
+    The key appears with the first layer's KV, and each layer can be pulled once it is computed.
     `model.generate` chooses the first new token, and is given `options`. The memory goes when the
-    key is pulled, released or expired.
+    key is pulled, released or expired; `ttl_s` counts from the end of the forward pass.
     """
     _check_model(model)
     _check_prompt(model, input_ids)
-    # Without a config every layer keeps all its tokens, sliding-window layers too.
-    computed = DynamicCache()
     one_step = {
         "max_new_tokens": 1,
         "forced_eos_token_id": None,  # this token is the first, not the last
         "return_dict_in_generate": False,
     }
-    inputs = _generate_inputs(input_ids.to(model.device), computed)
-    sequences = model.generate(**(options | one_step | inputs))  # type: ignore[operator]
-    layers = _computed_layers(model, computed, input_ids.shape[1])
-    like = layers[0][0]
-    tag = _tag(model, input_ids)
-    cache = node.allocate(len(layers), (2, *like.shape), like.dtype, axes=_AXES, tag=tag)
-    try:
-        for tensor, (keys, values) in zip(cache.tensors, layers, strict=True):
-            tensor[0].copy_(keys)
-            tensor[1].copy_(values)
-        first_token = int(sequences[0, -1]).to_bytes(8, "little")
-        return node.publish(key, cache.batch(0), ttl_s=ttl_s, meta=first_token)
-    finally:
-        cache.free()  # the key holds it for as long as it lives
+    with ExitStack() as stack:
+        publisher = _Publisher(node, key, model, input_ids, ttl_s, stack)
+        inputs = _generate_inputs(input_ids.to(model.device), _Watched(publisher.computed))
+        try:
+            sequences = model.generate(**(options | one_step | inputs))  # type: ignore[operator]
+            return publisher.finish(int(sequences[0, -1]))
+        except BaseException:
+            publisher.abandon()
+            raise
 
 
 def pull(
@@ -89,29 +101,37 @@ def pull(
     input_ids: torch.Tensor,
     *,
     timeout_s: float = 30,
+    wait: bool = False,
 ) -> Handover:
     """Take what `prefill` published at `peer` under `key`, which consumes the key.
 
-    A key that holds another prompt, or another model's KV, is refused and stays published.
+    A key that holds another prompt, or another model's KV, is refused and stays published. With
+    `wait`, a key that is not there yet has `timeout_s` to appear.
     """
     _check_model(model)
     _check_prompt(model, input_ids)
     tag = _tag(model, input_ids)
-    layout = node.stat(key, peer, timeout_s=timeout_s).layout
+    layout = _look_up(node, peer, key, timeout_s, wait).layout
     if layout["tag"] != tag:
         raise IncompatibleError(
             f"key {key!r} holds the KV of {layout['tag']!r:.200}, but this side needs {tag!r}"
         )
     dtype = getattr(torch, layout["dtype"])  # under autocast it is not the model's
-    cache = node.allocate(len(layout["layers"]), layout["shape"], dtype, axes=_AXES, tag=tag)
-    try:
-        transfer = node.pull(peer, key, cache.batch(0), timeout_s=timeout_s).result()
-        pulled = DynamicCache(config=model.config)
-        for layer, tensor in enumerate(cache.tensors):
+    pulled = DynamicCache(config=model.config)
+    with ExitStack() as stack:
+        parcel = _Parcel.allocate(node, len(layout["layers"]), layout["shape"], dtype, tag, stack)
+        deadline = time.monotonic() + timeout_s
+        # Two pulls, so that the result that callers get is that of the KV alone.
+        into = parcel.regions(token=False)
+        pulling = node.pull(peer, key, into, timeout_s=timeout_s, consume=False)
+        stack.callback(pulling.cancel)  # if we are interrupted
+        for layer, tensor in enumerate(parcel.kv.tensors):
+            pulling.layer(layer).result()
             pulled.update(tensor[0].to(model.device), tensor[1].to(model.device), layer)  # copies
-    finally:
-        cache.free()
-    first_token = int.from_bytes(transfer.meta, "little")
+        transfer = pulling.result()
+        left_s = max(_POLL_S, deadline - time.monotonic())
+        node.pull(peer, key, parcel.regions(kv=False), timeout_s=left_s).result()
+        first_token = int(parcel.token.tensors[-1])
     sequence = torch.cat([input_ids, input_ids.new_tensor([[first_token]])], dim=1)
     ends = model.generation_config.eos_token_id
     return Handover(
@@ -120,6 +140,148 @@ def pull(
         finished=first_token in (ends if isinstance(ends, list | tuple) else [ends]),
         transfer=transfer,
     )
+
+
+def _look_up(node: Client, peer: Link | str, key: str, timeout_s: float, wait: bool) -> KeyInfo:
+    started, left_s = time.monotonic(), timeout_s
+    while True:
+        try:
+            return node.stat(key, peer, timeout_s=left_s)
+        except NotFoundError as error:
+            if not wait:
+                raise
+            time.sleep(_POLL_S)
+            if (left_s := started + timeout_s - time.monotonic()) <= 0:
+                raise DeadlineError(f"key {key!r} did not appear within {timeout_s:g} s") from error
+
+
+@dataclass(frozen=True, slots=True)
+class _Parcel:
+    """What a key holds: the KV, and the first new token as one more layer after the model's."""
+
+    kv: Cache
+    token: Cache
+
+    @staticmethod
+    def allocate(
+        node: Client,
+        layers: int,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        tag: str,
+        stack: ExitStack,
+    ) -> "_Parcel":
+        """`stack` frees it. A key or a transfer holds it for as long as that lives."""
+        kv = node.allocate(layers, shape, dtype, axes=_AXES, tag=tag)
+        stack.callback(kv.free)
+        token = node.allocate(layers + 1, (1, 1), torch.int64, tag=tag)
+        stack.callback(token.free)
+        return _Parcel(kv, token)
+
+    def regions(self, *, kv: bool = True, token: bool = True) -> list[Region]:
+        """A part that is left out is an empty region, since regions pair by position."""
+        return [
+            self.kv.batch(0, layers=None if kv else []),
+            self.token.batch(0, layers=[len(self.kv.tensors)] if token else []),
+        ]
+
+
+class _Watched(DynamicCache):
+    """Tells of each update. With no config, sliding-window layers too keep all their tokens."""
+
+    def __init__(self, tell: Callable[[int, torch.Tensor, torch.Tensor], None]) -> None:
+        super().__init__()
+        self._tell = tell
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def update(
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        keys, values = super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        self._tell(layer_idx, keys, values)
+        return keys, values
+
+
+class _Publisher:
+    """Publishes a forward pass as it runs. No config tells the KV's form: the first layer does."""
+
+    _parcel: _Parcel
+
+    def __init__(
+        self,
+        node: Client,
+        key: str,
+        model: PreTrainedModel,
+        input_ids: torch.Tensor,
+        ttl_s: float,
+        stack: ExitStack,
+    ) -> None:
+        self._node, self._key, self._model, self._stack = node, key, model, stack
+        self._ttl_s, self._tokens, self._tag = ttl_s, input_ids.shape[1], _tag(model, input_ids)
+        # The decoder half of a model such as BART counts its encoder's layers as its own.
+        halved = getattr(model.config, "decoder_layers", None)
+        self._layers: int = halved or len(DynamicCache(config=model.config).layers)
+        self._missing = set(range(self._layers))
+        self._forms: set[tuple[tuple[int, ...], torch.dtype]] = set()
+        self._lease: Lease | None = None
+
+    def computed(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        """`keys` and `values` are [1, heads, tokens so far, dim]."""
+        if keys.shape[-2] < self._tokens:  # the prompt is computed in chunks
+            return
+        self._check(layer, keys, values)
+        if self._lease is None:
+            self._parcel = _Parcel.allocate(
+                self._node, self._layers, (2, *keys.shape), keys.dtype, self._tag, self._stack
+            )
+            self._lease = self._publish(layered=True)
+        tensor = self._parcel.kv.tensors[layer]
+        tensor[0].copy_(keys)
+        tensor[1].copy_(values)
+        self._missing.remove(layer)
+        self._lease.layer_ready(layer)
+        self._node.renew(self._key)
+
+    def finish(self, first_token: int) -> Lease:
+        if self._lease is None or self._missing:
+            raise _cannot_carry(self._model, "it leaves layers of the cache empty")
+        self._parcel.token.tensors[-1].fill_(first_token)
+        try:
+            self._node.renew(self._key).result()
+        except NotFoundError:
+            if self._lease.result() == "expired":  # one layer took longer than ttl_s
+                return self._publish(layered=False)
+        self._lease.layer_ready(self._layers)
+        return self._lease
+
+    def abandon(self) -> None:
+        if self._lease is not None:
+            self._lease.cancel()
+
+    def _publish(self, *, layered: bool) -> Lease:
+        regions = self._parcel.regions()
+        return self._node.publish(self._key, regions, ttl_s=self._ttl_s, layered=layered)
+
+    def _check(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+        sequences, held = len(keys), keys.shape[-2]
+        self._forms |= {(tuple(tensor.shape), tensor.dtype) for tensor in (keys, values)}
+        if sequences != 1:
+            why = f"num_beams or num_return_sequences makes {sequences} sequences, not one"
+        elif held != self._tokens:
+            why = f"it caches {held} tokens for a prompt of {self._tokens}"
+        elif len(self._forms) > 1:
+            found = " and ".join(sorted(f"{list(shape)} {dtype}" for shape, dtype in self._forms))
+            why = f"its keys and values are not all alike ({found})"
+        elif layer not in self._missing:
+            why = f"it caches layer {layer} twice, or beyond the {self._layers} of its config"
+        else:
+            return
+        raise _cannot_carry(self._model, why)
 
 
 def _generate_inputs(input_ids: torch.Tensor, cache: DynamicCache) -> dict[str, Any]:
@@ -193,23 +355,3 @@ def _check_prompt(model: PreTrainedModel, input_ids: object) -> None:
     limit = getattr(config, "max_position_embeddings", tokens)
     if tokens > limit and not getattr(config, "rope_parameters", None):
         raise InvalidRequestError(f"the prompt has {tokens} tokens, but the model takes {limit}")
-
-
-def _computed_layers(
-    model: PreTrainedModel, cache: Any, tokens: int
-) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Each layer's keys and values, all [1, heads, tokens, dim] and alike."""
-    layers = [(layer.keys, layer.values) for layer in cache.layers]
-    if not layers or any(keys is None for keys, _ in layers):
-        raise _cannot_carry(model, "it leaves layers of the cache empty")
-    forms = {(tuple(tensor.shape), tensor.dtype) for pair in layers for tensor in pair}
-    if len(forms) > 1:
-        found = " and ".join(sorted(f"{list(shape)} {dtype}" for shape, dtype in forms))
-        raise _cannot_carry(model, f"its keys and values are not all alike ({found})")
-    sequences, _, held, _ = layers[0][0].shape
-    if sequences != 1:
-        why = f"num_beams or num_return_sequences makes {sequences} sequences, and a key holds one"
-        raise _cannot_carry(model, why)
-    if held != tokens:
-        raise _cannot_carry(model, f"it caches {held} tokens for a prompt of {tokens}")
-    return layers

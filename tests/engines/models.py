@@ -35,18 +35,16 @@ def prompt(tokens=21, seed=0):
 
 def republish(node, key, change):
     """Replace the KV of `key`, at `node`, with what `change` makes of each layer's tensor."""
-    info = node.stat(key, node.address)
-    layout = info.layout
-    cache = node.allocate(
-        len(layout["layers"]),
-        layout["shape"],
-        getattr(torch, layout["dtype"]),
-        axes="kv batch head token dim",
-        tag=layout["tag"],
-    )
-    node.pull(node.address, key, cache.batch(0), consume=False).result()
+    layout = node.stat(key, node.address).layout
+    layers, tag = len(layout["layers"]), layout["tag"]
+    dtype, axes = getattr(torch, layout["dtype"]), "kv batch head token dim"
+    cache = node.allocate(layers, layout["shape"], dtype, axes=axes, tag=tag)
+    token = node.allocate(layers + 1, (1, 1), torch.int64, tag=tag)
+    regions = [cache.batch(0), token.batch(0, layers=[layers])]
+    node.pull(node.address, key, regions, consume=False).result()
     node.release(key).result()
     for tensor in cache.tensors:
         tensor.copy_(change(tensor))
-    node.publish(key, cache.batch(0), meta=info.meta, ttl_s=300)
+    node.publish(key, regions, ttl_s=300)
     cache.free()
+    token.free()

@@ -1,4 +1,5 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM
 import kvlink
 from kvlink.engines.transformers import prefill, pull
 from tests.engines.models import HEAD_SIZE, KV_HEADS, LAYERS, VOCABULARY, prompt, republish, tiny
-from tests.support.nodes import until
+from tests.support.nodes import WAIT_S, keys, until
 
 NEW = 12
 KINDS = list(KV_HEADS)
@@ -143,7 +144,7 @@ def test_a_handover_owns_its_tensors(p, d, monkeypatch):
 
     monkeypatch.setattr(type(d), "allocate", remember)
     handover = hand_over(p, d, model, ids)
-    for tensor in caches[-1]:
+    for tensor in (tensor for cache in caches for tensor in cache):
         tensor.zero_()
     assert torch.equal(resume(model, handover), reference(model, ids))
 
@@ -176,6 +177,104 @@ def test_a_key_is_pulled_once(p, d):
     lease.result(10)
     with pytest.raises(kvlink.NotFoundError, match="request"):
         pull(d, p.address, "request", model, ids)
+
+
+def before_layer(model, layer, action):
+    model.model.layers[layer].register_forward_pre_hook(lambda *_: action() and None)
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(1) as pool:
+        yield pool
+
+
+def test_a_waiting_decoder_has_each_layer_before_the_next_is_computed(p, d, pool, monkeypatch):
+    model, decoder, ids = tiny("llama"), tiny("llama"), prompt()
+    wanted, transfers, start = reference(model, ids), [], type(d).pull
+
+    def remember(*args, **kwargs):
+        transfers.append(start(*args, **kwargs))
+        return transfers[-1]
+
+    def has_landed(layer):
+        until(lambda: transfers)[0].layer(layer).result(WAIT_S)
+        assert not transfers[0].layer(layer + 1).done()
+        landed.append(layer)
+
+    landed = []
+    monkeypatch.setattr(type(d), "pull", remember)
+    for layer in range(1, LAYERS):
+        before_layer(model, layer, lambda layer=layer: has_landed(layer - 1))
+    pulling = pool.submit(pull, d, p.address, "request", decoder, ids, wait=True)
+    lease = prefill(p, "request", model, ids)
+    assert torch.equal(resume(decoder, pulling.result(WAIT_S)), wanted)
+    assert landed == list(range(LAYERS - 1))
+    assert lease.result(WAIT_S) == "pulled"
+    assert_freed(p, d)
+
+
+@pytest.mark.parametrize("where", ["a layer", "the head"])
+def test_a_failed_forward_pass_releases_the_key_and_its_decoder(p, d, pool, where):
+    model, decoder, ids = tiny("llama"), tiny("llama"), prompt()
+
+    def fail(*_):
+        until(lambda: any(cache["holds"] for cache in d.status()["caches"]), "the pull to begin")
+        raise ZeroDivisionError
+
+    (model.lm_head if where == "the head" else model.model.layers[1]).register_forward_hook(fail)
+    pulling = pool.submit(pull, d, p.address, "request", decoder, ids, wait=True, timeout_s=200)
+    with pytest.raises(ZeroDivisionError):
+        prefill(p, "request", model, ids, ttl_s=200)
+    assert keys(p) == []
+    with pytest.raises(kvlink.NotFoundError, match="request"):
+        pulling.result(WAIT_S)
+    assert_freed(p, d)
+
+
+def test_only_a_pull_that_was_asked_to_wait_waits_for_a_key(alone):
+    model, ids = tiny("gpt2"), prompt()
+    with pytest.raises(kvlink.NotFoundError, match="no key 'request'"):
+        pull(alone, alone.address, "request", model, ids, timeout_s=1000)
+    with pytest.raises(kvlink.DeadlineError, match=r"within 0\.3 s|did not end within"):
+        pull(alone, alone.address, "request", model, ids, timeout_s=0.3, wait=True)
+
+
+def test_a_key_that_expires_during_the_forward_pass_is_there_after_it(alone):
+    model, decoder, ids = tiny("llama"), tiny("llama"), prompt()
+    before_layer(model, 1, lambda: until(lambda: not keys(alone)))
+    lease = prefill(alone, "request", model, ids, ttl_s=1.5)
+    handover = pull(alone, alone.address, "request", decoder, ids)
+    assert torch.equal(resume(decoder, handover), reference(decoder, ids))
+    assert lease.result(WAIT_S) == "pulled"
+
+
+def test_a_key_that_is_released_during_the_forward_pass_stays_released(alone):
+    model = tiny("llama")
+    before_layer(model, 1, lambda: alone.release("request").result(WAIT_S))
+    assert prefill(alone, "request", model, prompt()).result(WAIT_S) == "released"
+    assert keys(alone) == []
+
+
+def test_a_prefill_under_a_live_key_leaves_that_key_alone(alone):
+    model, ids = tiny("llama"), prompt()
+    prefill(alone, "request", model, ids)
+    with pytest.raises(kvlink.InvalidRequestError, match="already live"):
+        prefill(alone, "request", model, prompt(seed=1))
+    handover = pull(alone, alone.address, "request", model, ids)
+    assert torch.equal(resume(model, handover), reference(model, ids))
+
+
+def test_a_prompt_may_be_computed_in_chunks(alone):
+    model, ids = tiny("llama"), prompt()
+    handover = hand_over(alone, alone, model, ids, prefill_chunk_size=8)
+    assert torch.equal(resume(model, handover), reference(model, ids))
+
+
+def test_a_decoder_may_have_fewer_layers_than_the_encoder_it_came_with(alone):
+    sizes = {"decoder_layers": 2, "decoder_attention_heads": 4, "decoder_ffn_dim": 96}
+    model, ids = tiny("bart", forced_eos_token_id=None, **sizes), prompt()
+    assert torch.equal(resume(model, hand_over(alone, alone, model, ids)), reference(model, ids))
 
 
 def test_memory_goes_when_nobody_pulls(p):
