@@ -74,29 +74,41 @@ class Plan(NamedTuple):
     dst_layers: tuple[int, ...]
 
 
+_NOTHING = Plan((), (0, 0), (0, 0), ())
+
+
+def _declines(source: Extent, into: Extent) -> bool:
+    """A region of no layers stands in for a cache that its rank lacks, so any layout will do."""
+    return into.layers == () and not source.layers
+
+
 @functools.lru_cache(maxsize=512)
 def gather(sources: tuple[Extent, ...], into: Extent) -> Plan:
     """Cover `into` exactly. Heads that several sources hold move once."""
-    for source in sources:
+    if _declines(sources[0], into):
+        return _NOTHING
+    pairs = _layer_pairs(sources[0], into, partly=False)
+    present = {i: source for i, source in enumerate(sources) if source.held_layers}
+    if not present:
+        if pairs:
+            raise _lacks(pairs[0][0], ())
+        return _NOTHING
+    for source in present.values():
         _require_alike(source.layout, into.layout)
-    spans = {_token_spans(source, into) for source in sources}
+    spans = {_token_spans(source, into) for source in present.values()}
     if len(spans) > 1:
         raise IncompatibleError(f"the sources hold different tokens: {sorted(a for a, _ in spans)}")
     src_tokens, dst_tokens = spans.pop()
-    total = _model_heads([extent.layout for extent in (into, *sources)])
+    total = _model_heads([extent.layout for extent in (into, *present.values())])
     wanted = layouts.held_heads(into.layout, total)
-    heads = [layouts.held_heads(source.layout, total) for source in sources]
+    heads = {i: layouts.held_heads(source.layout, total) for i, source in present.items()}
     held = [set(source.held_layers) for source in sources]
     rank = into.layout.shard.tp_rank if into.layout.shard else 0
-    pairs = _layer_pairs(sources[0], into, partly=False)
     shares: dict[tuple[int, range], LayerPairs] = {}
     for pair in pairs if dst_tokens[0] < dst_tokens[1] else ():
         holders = [i for i in range(len(sources)) if pair[0] in held[i]]
         if not holders:
-            raise IncompatibleError(
-                f"layers differ: the destination needs layer {pair[0]}, "
-                f"but the source holds layers {_brief(set().union(*held))}"
-            )
+            raise _lacks(pair[0], set().union(*held))
         head = wanted.start
         while head < wanted.stop:
             able = [i for i in holders if head in heads[i]]
@@ -120,6 +132,8 @@ def gather(sources: tuple[Extent, ...], into: Extent) -> Plan:
 @functools.lru_cache(maxsize=512)
 def share(source: Extent, to: Extent, keyed: bool) -> Plan:
     """One source rank's part of `to`. Of ranks that repeat a head, one is chosen by its rank."""
+    if _declines(source, to) or (keyed and source.layers == ()):
+        return _NOTHING
     _require_alike(source.layout, to.layout)
     src_tokens, dst_tokens = _token_spans(source, to)
     total = _model_heads([source.layout, to.layout])
@@ -128,10 +142,7 @@ def share(source: Extent, to: Extent, keyed: bool) -> Plan:
     elsewhere = range(shard.layers if shard and shard.pp_size > 1 else 0)
     for layer, _ in pairs:
         if layer not in source.held_layers and layer not in elsewhere:
-            raise IncompatibleError(
-                f"layers differ: the destination needs layer {layer}, "
-                f"but the source holds layers {_brief(source.held_layers)}"
-            )
+            raise _lacks(layer, source.held_layers)
     pairs = [pair for pair in pairs if pair[0] in source.held_layers]
     taken = _shared_heads(source.layout, to.layout, total)
     moves = []
@@ -156,15 +167,16 @@ def is_empty(source: Extent) -> bool:
 
 def never_shares(source: Layout, to: Layout, *, remapped: bool) -> bool:
     """Whether the two ranks' places in the model leave nothing to send, whatever the request."""
-    if not _shared_heads(source, to, _model_heads([source, to])):
-        return True
     staged = layouts.is_stage(source) or layouts.is_stage(to)
-    return staged and not remapped and set(source.layer_ids).isdisjoint(to.layer_ids)
+    if staged and not remapped and set(source.layer_ids).isdisjoint(to.layer_ids):
+        return True
+    return not _shared_heads(source, to, _model_heads([source, to]))
 
 
 def require_a_taker(source: Extent, destinations: Sequence[Extent]) -> None:
     """Refuse to push opaque pages to ranks that all hold other heads: the ranks are crossed."""
-    if layouts.has_axis(source.layout, "head"):
+    destinations = [to for to in destinations if to.layers != ()]
+    if not destinations or layouts.has_axis(source.layout, "head"):
         return
     total = _model_heads([extent.layout for extent in (source, *destinations)])
     if not any(_common_heads(source.layout, to.layout, total) for to in destinations):
@@ -181,6 +193,13 @@ def _opaque(source: Iterable[int], destination: Iterable[int]) -> IncompatibleEr
     return IncompatibleError(
         f"heads differ: the source holds heads {_brief(source)} and the destination "
         f"{_brief(destination)}, and a cache with no head axis moves whole"
+    )
+
+
+def _lacks(layer: int, held: Iterable[int]) -> IncompatibleError:
+    return IncompatibleError(
+        f"layers differ: the destination needs layer {layer}, "
+        f"but the source holds layers {_brief(held)}"
     )
 
 
