@@ -19,15 +19,15 @@ def _die_with_parent():
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
-def node_in(home, **settings):
+def node_in(home, listen="127.0.0.1:0", **settings):
     """A client. A standalone one has its daemon's `pid`, and ends the daemon when it closes."""
     if home == "embedded":
-        return kvlink.start(**settings)
+        return kvlink.start(listen, **settings)
     control = f"ipc://{tempfile.mkdtemp(dir=_folder.name)}/control"
     env = os.environ | {f"KVLINK_{name.upper()}": str(value) for name, value in settings.items()}
     command = [sys.executable, "-m", "kvlink", "serve", "--control", control]
     daemon = subprocess.Popen(
-        [*command, "--listen", "127.0.0.1:0"],
+        [*command, "--listen", listen],
         env=env,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
