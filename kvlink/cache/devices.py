@@ -23,7 +23,7 @@ _REBUILDERS = {
     "npu": ("torch_npu.multiprocessing.reductions", "rebuild_npu_tensor"),
 }
 
-_made_up: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_made_up: Any = WeakIdKeyDictionary()
 _unused_addresses = itertools.count(1 << 40, 1 << 40)
 
 

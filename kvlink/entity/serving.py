@@ -36,6 +36,7 @@ from kvlink.protocol import (
     Stripe,
     Write,
 )
+from kvlink.transport.staging import lacked_slot
 
 _WATCH_S = 10.0  # then an asker that still waits asks again, so one that has gone costs nothing
 _ASKER_FIRST_S = 0.5  # we outwait the asker's deadline, so that its own error names the cause
@@ -188,7 +189,10 @@ class _Access:
             flow.give(entity, side, self._stripe.cut, walk, request.ways, lambda data: data)
         except Exception as error:
             self._failed(typed(error))
-            raise
+            if not lacked_slot(error):
+                raise
+            _refuse(entity, typed(error))
+            return
         with self._context.lock:
             self._moved(walk.nbytes)
         entity.send(Confirm())
@@ -200,17 +204,16 @@ class _Access:
             side, walk = self._open(written=True)
             self._claim(request, walk)
         except Exception as error:
-            self._failed(typed(error))
-            if request.data.offer is None:
-                entity.channel.skip(request.data.nbytes)
-                entity.receive(Confirm)
-            _refuse(entity, typed(error))
+            self._refuse_write(request, typed(error))
             return
         try:
             check = entity.channel.check_peer  # a push that was given up must not go on landing
             check()
             path = flow.take(entity, self._guest.peer, side, walk, request.data, check)
         except Exception as error:
+            if lacked_slot(error):
+                self._refuse_write(request, typed(error))
+                return
             self._failed(typed(error))
             raise
         with self._context.lock:
@@ -222,6 +225,13 @@ class _Access:
                 self._context.keys.changed(key)
             self._moved(walk.nbytes)
         entity.answer(Event.landed, Landed(path))
+
+    def _refuse_write(self, request: Write, error: KVLinkError) -> None:
+        self._failed(error)
+        if request.data.offer is None:
+            self._entity.channel.skip(request.data.nbytes)
+            self._entity.receive(Confirm)
+        _refuse(self._entity, error)
 
     def _claim(self, request: Write, walk: Walk) -> None:
         if request.data.nbytes != walk.nbytes:

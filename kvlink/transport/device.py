@@ -38,10 +38,10 @@ class _Runs(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """`rows[index]` is `packed`."""
+    """`rows[numbers]` is `packed`."""
 
     rows: torch.Tensor
-    index: Ints
+    numbers: Ints
     packed: torch.Tensor
 
 
@@ -200,16 +200,16 @@ class _DeviceEnd(End):
                 _copy(*(pair if write else pair[::-1]))
                 continue
             for rows in _as_rows(some, packed, most):
-                if len(rows.index) > room:
+                if len(rows.numbers) > room:
                     self._launch(pending, write=write)
                     pending, room = [], most
                 pending.append(rows)
-                room -= len(rows.index)
+                room -= len(rows.numbers)
         if pending:
             self._launch(pending, write=write)
 
     def _launch(self, pending: list[_Rows], *, write: bool) -> None:
-        uploaded, at = self._lane.upload([rows.index for rows in pending]), 0
+        uploaded, at = self._lane.upload([rows.numbers for rows in pending]), 0
         for rows, numbers, packed in pending:
             index = uploaded[at : at + len(numbers)]
             at += len(numbers)

@@ -16,6 +16,7 @@ Buffer = NDArray[np.uint8]
 Check = Callable[[], None]  # raises when the work must stop
 Wait = Callable[[], None] | None  # for work that goes on after its call returned
 
+_NO_SLOT = "Staging buffers could not be made."
 _SLOT_BYTES = 4 << 20
 _HOST_CHUNK_BYTES = 1 << 20  # stays in the processor's cache between its two copies
 
@@ -121,10 +122,16 @@ class Pool:
             from kvlink.transport.device import DeviceSlot  # imports torch
 
             return DeviceSlot(devices, self._slot_bytes)
-        except BaseException:
+        except BaseException as error:
             with self._lock:
                 self._made -= 1
+            error.add_note(_NO_SLOT)
             raise
+
+
+def lacked_slot(error: Exception) -> bool:
+    """Whether a stream failed for want of buffers, and so before its header or any of its bytes."""
+    return _NO_SLOT in getattr(error, "__notes__", ())
 
 
 class Staging:

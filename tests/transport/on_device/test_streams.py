@@ -9,7 +9,7 @@ import torch
 import kvlink
 from tests.support import kv
 from tests.support.kv import LARGE, PAGED
-from tests.support.nodes import WAIT_S, assert_settles
+from tests.support.nodes import WAIT_S, assert_settles, until
 
 npu = sys.modules.get("torch_npu")
 pytestmark = [
@@ -40,17 +40,15 @@ def test_a_transfer_waits_for_what_the_engine_has_queued(pair, busy, device):
     dst.verify()
 
 
-def test_a_cancelled_transfer_leaves_nothing_queued(pair, fleet):
+def test_a_cancelled_transfer_leaves_nothing_queued(make_pair, fleet):
+    pair = make_pair(stripes=1)
     relay, src, dst = fleet.relay(pair.p.address), pair.source(LARGE), pair.poisoned(LARGE)
     pair.to_p(relay)
     relay.pause(after=3 << 19)
     before = npu.launched["index_copy_"]
     transfer = pair.start("pull", src, (range(32),), dst, (SCATTERED,), via=relay)
     relay.wait_stalled()
-    while npu.launched["index_copy_"] == before:
-        relay.resume()
-        relay.pause(after=1 << 18)
-        relay.wait_stalled()
+    until(lambda: npu.launched["index_copy_"] > before, "a write to be queued")
     transfer.cancel()
     with pytest.raises(kvlink.CancelledError):
         transfer.result(WAIT_S)
