@@ -191,7 +191,10 @@ class _Access:
             self._failed(typed(error))
             if not lacked_slot(error):
                 raise
-            _refuse(entity, typed(error))
+            with self._context.lock:
+                self._context.count(typed(error))
+            entity.send(Refusal.of(typed(error)))  # in place of the header
+            entity.step(Event.done)
             return
         with self._context.lock:
             self._moved(walk.nbytes)

@@ -46,7 +46,6 @@ TABLE: tuple[tuple[State, Event, State], ...] = (
     (State.Receive, Event.confirm, State.Send),
     (State.Receive, Event.reply, State.Send),
     (State.Receive, Event.refuse, State.Send),
-    (State.Send, Event.refuse, State.Send),  # a read that was accepted, but has no buffers
     (State.Send, Event.done, State.Idle),
     (State.Receive, Event.done, State.Idle),
     *((state, Event.fail, State.Error) for state in _LIVE),
