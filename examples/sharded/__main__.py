@@ -14,8 +14,10 @@ from examples.sharded.ranks import Report
 def _line(side: str, report: Report) -> str:
     shard = report.shard
     moved = f"lease {report.lease}" if report.lease else f"{report.nbytes} bytes"
-    layers = list(shard.layer_ids or ())
-    return f"{side} stage {shard.pp_rank} rank {shard.tp_rank}: layers {layers}, {moved}"
+    ids = shard.layer_ids or range(shard.layers)
+    return (
+        f"{side} stage {shard.pp_rank} rank {shard.tp_rank}: layers {ids[0]} to {ids[-1]}, {moved}"
+    )
 
 
 def main() -> int:

@@ -94,6 +94,10 @@ def main(job: Prefill | Decode, folder: Path, rank: int, ranks: int, router: Con
         timeout=timedelta(seconds=TIMEOUT_S),
     )
     with kvlink.start() as node:
-        router.send(job.run(node, weights, router))
+        report = job.run(node, weights, router)
+        for link in node.status()["links"]:
+            if link["direction"] == "out":
+                node.unlink(link["address"])
+        router.send(report)
         router.recv()  # the other ranks may still be talking to this daemon
     dist.destroy_process_group()
