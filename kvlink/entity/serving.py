@@ -212,7 +212,8 @@ class _Access:
         try:
             check = entity.channel.check_peer  # a push that was given up must not go on landing
             check()
-            path = flow.take(entity, self._guest.peer, side, walk, request.data, check)
+            with entity.channel.landing():
+                path = flow.take(entity, self._guest.peer, side, walk, request.data, check)
         except Exception as error:
             if lacked_slot(error):
                 self._refuse_write(request, typed(error))

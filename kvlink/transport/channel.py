@@ -10,7 +10,7 @@ import contextlib
 import select
 import socket
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from kvlink import protocol
 from kvlink.cache.window import Ints
@@ -31,6 +31,7 @@ class Channel:
         self.error: KVLinkError | None = None  # why it was interrupted
         self._frame = memoryview(bytearray(_FRAME_BYTES))
         self._have = 0
+        self._landing = False
 
     def send(self, body: bytes) -> None:
         frame = _HEAD.pack(_MARK, len(body)) + body
@@ -154,7 +155,19 @@ class Channel:
         """
         self.error = self.error or reason
         with contextlib.suppress(OSError):
-            self._shutdown(socket.SHUT_WR if listen else socket.SHUT_RDWR)
+            how = socket.SHUT_RD if self._landing else socket.SHUT_RDWR
+            self._shutdown(socket.SHUT_WR if listen else how)
+
+    @contextlib.contextmanager
+    def landing(self) -> Iterator[None]:
+        """A pusher takes our hang-up as the end of our writes, so none is sent while in here."""
+        self._landing = True
+        try:
+            yield
+        finally:
+            self._landing = False
+            if self.error is not None:
+                self.interrupt(self.error)
 
     def _shutdown(self, how: int) -> None:
         socket.socket.shutdown(self.socket, how)

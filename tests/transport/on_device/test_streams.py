@@ -40,21 +40,28 @@ def test_a_transfer_waits_for_what_the_engine_has_queued(pair, busy, device):
     dst.verify()
 
 
-def test_a_cancelled_transfer_leaves_nothing_queued(make_pair, fleet):
+def test_a_cancelled_transfer_leaves_nothing_queued(make_pair, fleet, verb, monkeypatch):
     pair = make_pair(stripes=1)
-    relay, src, dst = fleet.relay(pair.p.address), pair.source(LARGE), pair.poisoned(LARGE)
-    pair.to_p(relay)
+    relay, src, dst = (
+        fleet.relay(pair.server(verb).address),
+        pair.source(LARGE),
+        pair.poisoned(LARGE),
+    )
+    pair.asker(verb).link(relay.address, transport="tcp")
     relay.pause(after=3 << 19)
     before = npu.launched["index_copy_"]
-    transfer = pair.start("pull", src, (range(32),), dst, (SCATTERED,), via=relay)
+    transfer = pair.start(verb, src, (range(32),), dst, (SCATTERED,), via=relay)
     relay.wait_stalled()
     until(lambda: npu.launched["index_copy_"] > before, "a write to be queued")
+    wait = npu.Event.synchronize
+    monkeypatch.setattr(npu.Event, "synchronize", lambda event: (time.sleep(0.1), wait(event)))
     transfer.cancel()
     with pytest.raises(kvlink.CancelledError):
         transfer.result(WAIT_S)
     dst.poison()
     relay.resume()
     assert_settles(pair.p)
+    assert_settles(pair.d)
     assert all(stream.record_event().query() for stream in npu.streams)
     dst.verify()
 
