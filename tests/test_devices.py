@@ -2,11 +2,13 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import kvlink
+from tests.support.kv import PAGED
 from tests.support.nodes import ROOT
 
 QUICK = "block_table and tcp and pull or smallest_staging or engine_has_queued"
@@ -32,3 +34,12 @@ def test_the_transport_contract_holds_on_an_npu():
 def test_a_device_that_is_not_here_is_refused(fleet, device):
     with pytest.raises(kvlink.InvalidRequestError, match=f"there is no device {device}"):
         fleet.node().allocate(1, (4, 4), torch.half, device=device)
+
+
+@pytest.mark.parametrize("home", ["standalone"])
+def test_a_daemon_that_moves_only_host_memory_does_not_load_torch(make_pair):
+    pair = make_pair()
+    src, dst = pair.source(PAGED.but(dim=4)), pair.poisoned(PAGED.but(dim=4))
+    pair.move("pull", src, ([1, 3],), dst, ([2, 0],))
+    for served in pair.served:
+        assert "libtorch" not in Path(f"/proc/{served.pid}/maps").read_text()
