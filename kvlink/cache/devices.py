@@ -1,9 +1,11 @@
 """Cache memory on an accelerator, and sharing it between processes. This module imports torch."""
 
 import contextlib
+import functools
 import importlib
 import itertools
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -109,15 +111,32 @@ def _require_plain(tensor: torch.Tensor) -> None:
             )
 
 
+_allocating = threading.Lock()
+
+
+@functools.cache
+def _allocating_stream(device: str) -> torch.Stream:
+    """torch reuses freed memory only on the stream that it was allocated on."""
+    return torch.Stream(device)
+
+
 def allocate(nbytes: int, device: str) -> torch.Tensor:
     """Zeroed bytes, ready for any stream. Blocks, and changes the thread's current device."""
     device = resolve(device)
     torch.accelerator.set_device_index(device)
     if collect := getattr(torch.get_device_module(device), "ipc_collect", None):
         collect()  # freed caches that clients have since let go of
-    with room_for(f"{nbytes} bytes on {device}"), torch.Stream(device) as stream:
+    # An entered stream remembers the one before it, so only one thread may be in it.
+    with _allocating, room_for(f"{nbytes} bytes on {device}"), _allocating_stream(device) as stream:
         whole = torch.zeros(nbytes, dtype=torch.uint8, device=device)
         wait(stream.record_event())
+    return whole
+
+
+def adopt(whole: torch.Tensor) -> torch.Tensor:
+    """Keep an allocation from being reused while the caller's stream still has work on it."""
+    with contextlib.suppress(NotImplementedError):  # a backend with no streams
+        whole.record_stream(torch.accelerator.current_stream(whole.device))
     return whole
 
 

@@ -131,8 +131,8 @@ def gather(sources: tuple[Extent, ...], into: Extent) -> Plan:
 
 @functools.lru_cache(maxsize=512)
 def share(source: Extent, to: Extent, keyed: bool) -> Plan:
-    """One source rank's part of `to`. Of ranks that repeat a head, one is chosen by its rank."""
-    if _declines(source, to) or (keyed and source.layers == ()):
+    """One source rank's part of `to`. Of ranks that repeat a head, one sends it to a key."""
+    if _declines(source, to) or (keyed and () in (source.layers, to.layers)):
         return _NOTHING
     _require_alike(source.layout, to.layout)
     src_tokens, dst_tokens = _token_spans(source, to)
@@ -144,7 +144,8 @@ def share(source: Extent, to: Extent, keyed: bool) -> Plan:
         if layer not in source.held_layers and layer not in elsewhere:
             raise _lacks(layer, source.held_layers)
     pairs = [pair for pair in pairs if pair[0] in source.held_layers]
-    taken = _shared_heads(source.layout, to.layout, total)
+    # By id no expect would notice that the chosen replica never pushed.
+    taken = (_shared_heads if keyed else _common_heads)(source.layout, to.layout, total)
     moves = []
     if pairs and taken and dst_tokens[0] < dst_tokens[1]:
         moves = [_move(0, source.layout, to.layout, pairs, taken, total, src_tokens, dst_tokens)]

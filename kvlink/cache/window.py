@@ -88,7 +88,8 @@ def narrowed(window: Window) -> Window:
 def within(held: Window, place: Place, max_blocks: int, *, written: bool) -> Window:
     """The window of a region that names a key, which holds `held`.
 
-    Ranges that a push leaves unset are its expect's; those that a pull leaves unset stay open.
+    Tokens that a push leaves unset are its expect's; those that a pull leaves unset stay open.
+    Unset layers stay unset, since naming them on both sides would map them in order.
     """
     extent, table, held_tokens = held.extent, held.table, held.extent.held_tokens
     _check_asked(extent.layout, place)
@@ -99,7 +100,7 @@ def within(held: Window, place: Place, max_blocks: int, *, written: bool) -> Win
                 f"a push to key {place.target!r} lands in the blocks of its expect: give none"
             )
         tokens = tokens or extent.tokens
-        layers = extent.layers if layers is None else layers
+        layers = () if layers is None and extent.layers == () else layers
     elif place.blocks is not None:
         table = block_table(place.blocks, max_blocks)
         held_tokens = _tokens_of(table, held, place)

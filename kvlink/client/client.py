@@ -112,8 +112,10 @@ class Client:
             whole: Mapped | torch.Tensor
             if allocated.exported is not None:
                 whole = devices.attach(allocated.exported, device)
+            elif device != "cpu":
+                whole = devices.adopt(allocated.memory.whole)
             else:
-                whole = _mapping(allocated.memory) if device == "cpu" else allocated.memory.whole
+                whole = _mapping(allocated.memory)
             cache.tensors = tensors.over(whole, layout, dtype)
         except BaseException:
             cache.free()

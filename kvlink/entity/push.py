@@ -57,6 +57,7 @@ class Push(Remote):
     def plan(self) -> None:
         legs = [leg for leg in self.legs if leg.described and leg.described.live]
         for index, side in enumerate(self.sides):
+            self.coverage.need(side.cache.layout, side.window.extent.held_layers, (0, 0))
             for leg in legs:
                 plan = self._share(leg, index)
                 side.window.check(plan.src_tokens, written=False)
