@@ -145,12 +145,14 @@ class Hello(Message, frozen=True, tag=1):
     session: Nonce  # shared by the connections of one life of a link
     first: bool  # the first connection carries the link's pulse
     nonce: Nonce
+    checksum: bool = False  # asked for
 
 
 class Challenge(Message, frozen=True, tag=2):
     version: int
     nonce: Nonce
     has_secret: bool
+    checksum: bool = False  # asked for by either end
 
 
 class Proof(Message, frozen=True, tag=3):
@@ -173,6 +175,10 @@ class Refusal(Message, frozen=True, tag=5):
 
 class Done(Message, frozen=True, tag=6):
     pass
+
+
+class StartTls(Message, frozen=True, tag=7):
+    """Comes before Hello. The server says Done before the TLS handshake, and again after it."""
 
 
 class Choose(Message, frozen=True, tag=10):
@@ -271,9 +277,11 @@ class Landed(Message, frozen=True, tag=25):
 class Confirm(Message, frozen=True, tag=26):
     """The sender held the blocks until their last byte was read."""
 
+    digest: bytes = b""  # with `checksum`, of the KV that crossed the socket
+
 
 Request = Choose | Ping | Stat | Renew | Release | Consume | Abandon | Describe | Read | Write
-_Greeting = Hello | Challenge | Proof | Welcome
+_Greeting = StartTls | Hello | Challenge | Proof | Welcome
 _Reply = Refusal | Done | Chosen | Pong | Stated | Described | Data | Landed | Confirm
 
 encode = msgspec.msgpack.Encoder().encode

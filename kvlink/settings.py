@@ -31,6 +31,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     role: Role = "mixed"
     secret: str | None = None
     insecure: bool = False  # allow an address other than loopback with no secret
+    tls_cert: str | None = None  # PEM files; all three turn on mutual TLS for links
+    tls_key: str | None = None
+    tls_ca: str | None = None
+    checksum: bool = False  # either end of a link turns it on for both
 
     stripes: Count = msgspec.field(default_factory=_stripes)  # connections for one transfer
     connections: Count = 8  # a link's, for each of: large transfers, small ones, other requests
@@ -58,6 +62,7 @@ def parse(values: Mapping[str, object], *, from_text: bool = False) -> Settings:
             close = difflib.get_close_matches(key.lower(), known, 1)
             hint = f"did you mean {close[0]!r}?" if close else f"settings are {', '.join(known)}"
             raise InvalidRequestError(f"unknown setting {key!r}: {hint}")
+    values = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in values.items()}
     try:
         settings = msgspec.convert(values, Settings, strict=not from_text)
     except msgspec.ValidationError as error:

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 _VERSION = 1
 _CREDENTIAL = "kvlink-secret"
 _SECRETS = ("secret", "secret_file")
+_PATHS = ("secret_file", "tls_cert", "tls_key", "tls_ca")
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 _TYPES["secret_file"] = str
 _VARIABLES = {f"KVLINK_{key.upper()}": key for key in _TYPES}
@@ -66,8 +67,8 @@ def _file(path: Path) -> Layer:
     layer = {key: _typed(key, value, f"{path}: {key}") for key, value in table.items()}
     if all(key in layer for key in _SECRETS):
         raise InvalidRequestError(f"{path} sets both secret and secret_file: keep one")
-    if "secret_file" in layer:
-        layer["secret_file"] = path.parent / os.path.expanduser(layer["secret_file"])
+    for key in layer.keys() & _PATHS:
+        layer[key] = path.parent / os.path.expanduser(layer[key])
     return layer
 
 

@@ -19,7 +19,12 @@ class Daemon:
         self._listener = Listener(settings)
         self.address = self._listener.address
         self._threads: Threads | None = Threads()
-        self.core = Core(settings, self._threads, self.address)
+        try:
+            self.core = Core(settings, self._threads, self.address)
+        except BaseException:
+            self._listener.close()
+            self._threads.stop()
+            raise
         self._listener.start(self.core)
         try:
             if settings.control is not None:

@@ -12,6 +12,7 @@ from kvlink.errors import KVLinkError
 from kvlink.protocol import Identity
 from kvlink.settings import Settings
 from kvlink.timers import Timer, Timers
+from kvlink.transport import tls
 from kvlink.transport.channel import Channel
 from kvlink.transport.staging import Staging
 
@@ -49,6 +50,7 @@ class Context:
     ) -> None:
         self.settings, self.runtime, self.identity = settings, runtime, identity
         self.lock, self.now, self.timers = runtime.lock, runtime.now, runtime.timers
+        self.tls = tls.load(settings)
         self.caches = CacheManager(settings, first_cache_id)
         self.keys = Keys(settings, runtime.timers)
         self.staging = Staging(settings.max_staging_bytes)

@@ -16,6 +16,8 @@ from kvlink.protocol import Confirm, Cut, Data, Landed, Message
 from kvlink.transport import local, tcp
 from kvlink.transport.staging import Check, Span
 
+_DAMAGED = "The whole stripe has been read."
+
 
 def give(
     entity: Entity,
@@ -24,19 +26,20 @@ def give(
     walk: Walk,
     ways: tuple[str, ...],
     header: Callable[[Data], Message],
-) -> None:
-    """From Send to Send, where the caller confirms. The blocks are not read after this."""
+) -> Confirm:
+    """From Send to Send, where the caller sends the result. The blocks are not read after this."""
     entity.require(State.Send)
     source = Span(side.cache.memory, walk)
     offer = local.offer(source, side.cache.layout, side.window.table, cut, ways) if ways else None
     message = header(Data(walk.nbytes, offer))
     if offer is None:
-        tcp.send(entity.channel, source, entity.context.staging, lambda: entity.send(message))
-        return
+        staging = entity.context.staging
+        return Confirm(tcp.send(entity.channel, source, staging, lambda: entity.send(message)))
     entity.send(message)
     entity.step(Event.data)
     entity.receive(Landed)
     entity.step(Event.confirm)
+    return Confirm()
 
 
 def take(entity: Entity, peer: Peer, side: Side, walk: Walk, data: Data, check: Check) -> str:
@@ -46,9 +49,10 @@ def take(entity: Entity, peer: Peer, side: Side, walk: Walk, data: Data, check: 
     target = Span(side.cache.memory, walk)
     if data.nbytes != walk.nbytes:
         raise LinkError(f"{channel.name} sent {data.nbytes} bytes in place of {walk.nbytes}")
+    digest = b""
     if data.offer is None:
         path = "socket"
-        tcp.receive(channel, target, staging)
+        digest = tcp.receive(channel, target, staging)
     elif memory is None:
         raise channel.error or LinkError(f"{channel.name} offered memory that we cannot read")
     else:
@@ -56,5 +60,13 @@ def take(entity: Entity, peer: Peer, side: Side, walk: Walk, data: Data, check: 
         entity.step(Event.landed)
         entity.send(Landed(path))
         entity.step(Event.wait)
-    entity.receive(Confirm)
+    if entity.receive(Confirm).digest != digest:
+        error = LinkError(f"KV from {channel.name} was damaged on the way: it fails its checksum")
+        error.add_note(_DAMAGED)
+        raise error
     return path
+
+
+def damaged(error: Exception) -> bool:
+    """Whether `take` failed only on the checksum, so that the sender can be told."""
+    return _DAMAGED in getattr(error, "__notes__", ())

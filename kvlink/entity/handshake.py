@@ -1,18 +1,29 @@
 """Init: both ends settle the version and prove the secret, on every connection.
 
 Each proof covers both ends' fresh nonces, so a recorded one is useless. The asker proves first:
-a stranger who connects learns nothing to guess the secret from.
+a stranger who connects learns nothing to guess the secret from. With TLS, all of it is encrypted.
 """
 
 import hmac
 import secrets
+import ssl
 from collections.abc import Callable
 
-from kvlink import errors, protocol
+from kvlink import address, errors, protocol
 from kvlink.entity.entity import Entity, M, unexpected
 from kvlink.errors import AuthError, IncompatibleError, KVLinkError, LinkError
 from kvlink.fsm import Event, State
-from kvlink.protocol import Challenge, Hello, Identity, Message, Proof, Refusal, Welcome
+from kvlink.protocol import (
+    Challenge,
+    Done,
+    Hello,
+    Identity,
+    Message,
+    Proof,
+    Refusal,
+    StartTls,
+    Welcome,
+)
 
 _MAX_BYTES = 8192  # of a message from someone who has proved nothing yet
 
@@ -28,10 +39,15 @@ class _Greeting:
         self._transcript += body
         self._channel.send(body)
 
-    def receive(self, kind: type[M]) -> M:
+    def receive_any(self) -> Message:
         body = self._channel.receive(_MAX_BYTES, skip=False)
         self._transcript += body
-        message = protocol.decode(body)
+        return protocol.decode(body)
+
+    def receive(self, kind: type[M]) -> M:
+        return self.require(self.receive_any(), kind)
+
+    def require(self, message: Message, kind: type[M]) -> M:
         if isinstance(message, Refusal):
             raise errors.rebuild(message.kind, f"{self._channel.name} refused: {message.text}")
         if not isinstance(message, kind):
@@ -49,17 +65,26 @@ def greet(entity: Entity, session: bytes, *, first: bool) -> Identity:
     """The asker's side. Returns what the peer says of itself."""
     talk, name = _Greeting(entity), entity.channel.name
     versions = protocol.VERSION, protocol.OLDEST_VERSION
-    talk.send(Hello(*versions, entity.context.identity, session, first, secrets.token_bytes(16)))
+    if (tls := entity.context.tls) is not None:
+        talk.send(StartTls())
+        talk.receive(Done)
+        _secure(entity, tls.asker, address.split(name)[0])
+        talk.receive(Done)  # TLS 1.3 tells us only now if our certificate was refused
+    nonce, checksum = secrets.token_bytes(16), entity.context.settings.checksum
+    talk.send(Hello(*versions, entity.context.identity, session, first, nonce, checksum))
     challenge = talk.receive(Challenge)
     _agree(challenge.version, challenge.version)
     if challenge.has_secret != (talk.secret is not None):
         ours, theirs = ("none", "one") if challenge.has_secret else ("one", "none")
         raise AuthError(f"both ends need the same secret: {name} has {theirs}, and we have {ours}")
+    if checksum and not challenge.checksum:
+        raise IncompatibleError(f"{name} did not agree to the checksum")
     talk.send(Proof(talk.mac(b"asker")))
     expected = talk.mac(b"server")
     welcome = talk.receive(Welcome)
     if not hmac.compare_digest(welcome.mac, expected):
         raise AuthError(f"{name} did not prove the secret")
+    entity.channel.checksum = challenge.checksum
     entity.step(Event.greet)
     return welcome.identity
 
@@ -68,9 +93,10 @@ def welcome(entity: Entity, admit: Callable[[Hello], None]) -> None:
     """The server's side. `admit` raises to refuse an asker that has proved the secret."""
     talk = _Greeting(entity)
     try:
-        hello = talk.receive(Hello)
+        hello = _opening(entity, talk)
+        checksum = hello.checksum or entity.context.settings.checksum
         version = _agree(hello.version, hello.oldest_version)
-        talk.send(Challenge(version, secrets.token_bytes(16), talk.secret is not None))
+        talk.send(Challenge(version, secrets.token_bytes(16), talk.secret is not None, checksum))
         expected = talk.mac(b"asker")
         if not hmac.compare_digest(talk.receive(Proof).mac, expected):
             raise AuthError("the secret is wrong")
@@ -83,7 +109,32 @@ def welcome(entity: Entity, admit: Callable[[Hello], None]) -> None:
                 raise error from None
         raise
     talk.send(Welcome(entity.context.identity, talk.mac(b"server")))
+    entity.channel.checksum = checksum
     entity.step(Event.greet)
+
+
+def _opening(entity: Entity, talk: _Greeting) -> Hello:
+    message, tls = talk.receive_any(), entity.context.tls
+    if isinstance(message, StartTls):
+        if tls is None:
+            raise AuthError("both ends need TLS, and only the end that dialled has it")
+        talk.send(Done())
+        try:
+            _secure(entity, tls.server, None)
+        except KVLinkError as error:  # TLS has told the asker why, and can carry nothing more
+            entity.channel.error = error
+            raise
+        talk.send(Done())
+        return talk.receive(Hello)
+    if tls is not None:
+        raise AuthError("both ends need TLS, and the end that dialled has no tls_cert")
+    return talk.require(message, Hello)
+
+
+def _secure(entity: Entity, context: ssl.SSLContext, host: str | None) -> None:
+    with entity.context.lock:  # a wrap that fails closes the descriptor
+        entity.context.runtime.unwatch(entity.channel)
+    entity.channel.secure(context, host)
 
 
 def _agree(newest: int, oldest: int) -> int:

@@ -12,7 +12,7 @@ from kvlink.entity.remote import Leg, Remote
 from kvlink.entity.transfer import require_pairs
 from kvlink.errors import IncompatibleError, InvalidRequestError, KVLinkError
 from kvlink.fsm import Event
-from kvlink.protocol import Abandon, Confirm, Described, Done, Landed, Refusal, Write
+from kvlink.protocol import Abandon, Described, Done, Landed, Refusal, Write
 from kvlink.values import Place, Span
 
 _HANG_UP_S = 1.25  # longer than a server outwaits our deadline
@@ -83,8 +83,10 @@ class Push(Remote):
         tokens = self._spans[leg, index] if stripe.place.tokens is None else None
         walk, ways = side.walk(move.src), peer.its_ways if bulk else ()
         entity.step(Event.request)
-        flow.give(entity, side, move.src, walk, ways, lambda d: Write(stripe, d, tokens, self.meta))
-        entity.send(Confirm())
+        confirm = flow.give(
+            entity, side, move.src, walk, ways, lambda data: Write(stripe, data, tokens, self.meta)
+        )
+        entity.send(confirm)
         entity.step(Event.wait)
         path = entity.receive(Landed).path
         entity.step(Event.done)

@@ -186,7 +186,7 @@ class _Access:
             return
         try:
             entity.step(Event.accept)
-            flow.give(entity, side, self._stripe.cut, walk, request.ways, lambda data: data)
+            confirm = flow.give(entity, side, self._stripe.cut, walk, request.ways, lambda data: data)
         except Exception as error:
             self._failed(typed(error))
             if not lacked_slot(error):
@@ -198,7 +198,7 @@ class _Access:
             return
         with self._context.lock:
             self._moved(walk.nbytes)
-        entity.send(Confirm())
+        entity.send(confirm)
         entity.step(Event.done)
 
     def write(self, request: Write) -> None:
@@ -219,7 +219,10 @@ class _Access:
                 self._refuse_write(request, typed(error))
                 return
             self._failed(typed(error))
-            raise
+            if not flow.damaged(error):
+                raise
+            _refuse(entity, typed(error))
+            return
         with self._context.lock:
             if isinstance(key := self._key, Expect) and key.outcome is None:
                 key.meta, key.transport = request.meta or key.meta, self._guest.peer.transport

@@ -1,7 +1,8 @@
 """One connection: framed messages, with KV between them.
 
 A frame is a 4-byte mark, a 4-byte length and a body, padded to 256 bytes. So one read takes in
-most messages whole, and never any of the KV that follows.
+most messages whole, and never any of the KV that follows. With `checksum` a body starts with a
+seal: a digest of its length and one of itself, so that a damaged message is never acted on.
 
 The socket blocks, with no timeout. Its owner's waits are ended by `interrupt`, from any thread.
 """
@@ -9,22 +10,29 @@ The socket blocks, with no timeout. Its owner's waits are ended by `interrupt`, 
 import contextlib
 import select
 import socket
+import ssl
 import struct
 from collections.abc import Iterable, Iterator
+
+import xxhash
 
 from kvlink import protocol
 from kvlink.cache.window import Ints
 from kvlink.errors import InvalidRequestError, KVLinkError, LinkError
-from kvlink.transport import syscalls
+from kvlink.transport import syscalls, tls
 
 _MARK = b"KVLK"
 _HEAD = struct.Struct("<4sI")
 _FRAME_BYTES = 256
+_DIGEST_BYTES = 8
+_PULSE_BYTES = 1 << 16
 _NOSIGNAL = int(socket.MSG_NOSIGNAL)
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Channel:
+    checksum = False  # the handshake settles it
+
     def __init__(self, sock: socket.socket, name: str) -> None:
         self.socket, self.name = sock, name
         self.vectored = type(sock) is socket.socket
@@ -33,7 +41,21 @@ class Channel:
         self._have = 0
         self._landing = False
 
+    def secure(self, context: ssl.SSLContext, host: str | None) -> None:
+        """Go on in TLS, as the asker of `host` or else as the server. Blocks."""
+        try:
+            self.socket = secured = context.wrap_socket(
+                self.socket, host is None, do_handshake_on_connect=False, server_hostname=host
+            )
+            self.vectored = False
+            self.check()  # an interrupt may have fallen between the two sockets
+            secured.do_handshake()
+        except OSError as error:
+            raise self._broken(error) from None
+
     def send(self, body: bytes) -> None:
+        if self.checksum:
+            body = _length_digest(len(body) + 2 * _DIGEST_BYTES) + _digest(body) + body
         frame = _HEAD.pack(_MARK, len(body)) + body
         self.send_bytes(frame.ljust(_FRAME_BYTES, b"\0"))
 
@@ -57,6 +79,20 @@ class Channel:
             raise self._broken(None)
         self._have = 0
         length, room = _HEAD.unpack_from(self._frame)[1], _FRAME_BYTES - _HEAD.size
+        if self.checksum:
+            return self._unseal(length, room, limit)
+        return self._body(length, room, limit, skip)
+
+    def _unseal(self, length: int, room: int, limit: int) -> bytes | bytearray:
+        start, padding = self._frame[_HEAD.size :], self._frame[_HEAD.size + length :]
+        if start[:_DIGEST_BYTES] == _length_digest(length) and not bytes(padding).strip(b"\0"):
+            sealed = self._body(length, room, limit + 2 * _DIGEST_BYTES, True)
+            body = sealed[2 * _DIGEST_BYTES :]
+            if sealed[_DIGEST_BYTES : 2 * _DIGEST_BYTES] == _digest(body):
+                return body
+        raise InvalidRequestError("malformed message: it was damaged, and fails its checksum")
+
+    def _body(self, length: int, room: int, limit: int, skip: bool) -> bytes | bytearray:
         if length <= room:
             return bytes(self._frame[_HEAD.size : _HEAD.size + length])
         if length > limit:
@@ -100,6 +136,8 @@ class Channel:
         try:
             count = self.socket.recv_into(into, 0, flags)
         except OSError as error:
+            if tls.is_alert(error):  # sent in mid-read: only its hang-up says that it has stopped
+                self.await_close()
             raise self._broken(error) from None
         if not count:
             raise self._broken(None)
@@ -108,6 +146,8 @@ class Channel:
     def _broken(self, error: Exception | None) -> KVLinkError:
         if self.error is not None:
             return self.error
+        if isinstance(error, ssl.SSLError):
+            return tls.explain(error, self.name)
         if isinstance(error, OSError):
             return LinkError(f"the connection to {self.name} broke: {error.strerror or error}")
         return LinkError(f"{self.name} closed the connection")
@@ -122,9 +162,17 @@ class Channel:
 
     def receive_now(self) -> bytes:
         """For a socket that does not block: what has come, if anything."""
+        data = self._receive_some()
+        if isinstance(self.socket, ssl.SSLSocket):  # which gives one record at a time
+            with contextlib.suppress(KVLinkError):  # the next call finds the end again
+                while len(data) < _PULSE_BYTES and (more := self._receive_some()):
+                    data += more
+        return data
+
+    def _receive_some(self) -> bytes:
         try:
-            data = self.socket.recv(1 << 16)
-        except BlockingIOError:
+            data = self.socket.recv(_PULSE_BYTES)
+        except (BlockingIOError, ssl.SSLWantReadError):
             return b""
         except OSError as error:
             raise self._broken(error) from None
@@ -145,8 +193,12 @@ class Channel:
 
     def await_close(self) -> None:
         """Wait until the peer has closed its end, or `interrupt`."""
-        with contextlib.suppress(KVLinkError):
-            self.skip(1 << 62)
+        with contextlib.suppress(KVLinkError, OSError):
+            if isinstance(self.socket, ssl.SSLSocket):  # beneath TLS, which may end sooner
+                while socket.socket.recv(self.socket, 1 << 16):
+                    pass
+            else:
+                self.skip(1 << 62)
 
     def interrupt(self, reason: KVLinkError, *, listen: bool = False) -> None:
         """Wake the owner. This is no fence: bytes can land until its call has returned.
@@ -177,6 +229,14 @@ class Channel:
             with contextlib.suppress(OSError):
                 self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
         self.socket.close()
+
+
+def _digest(data: bytes | bytearray) -> bytes:
+    return xxhash.xxh3_64_digest(data)
+
+
+def _length_digest(length: int) -> bytes:
+    return _digest(length.to_bytes(4, "little"))
 
 
 def too_long(length: int, limit: int) -> InvalidRequestError:
