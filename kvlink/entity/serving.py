@@ -1,7 +1,5 @@
 """What a serving entity does with each request. It starts in Receive, and ends Idle or raises."""
 
-import functools
-
 from kvlink import errors
 from kvlink.cache.holds import Held, Hold
 from kvlink.cache.keys import Expect, Key, Lease
@@ -12,7 +10,7 @@ from kvlink.entity.context import Context
 from kvlink.entity.entity import Entity
 from kvlink.entity.guest import Guest, Tally
 from kvlink.entity.peer import Peer, Word
-from kvlink.errors import InvalidRequestError, KVLinkError, typed
+from kvlink.errors import BusyError, InvalidRequestError, KVLinkError, typed
 from kvlink.fsm import Event
 from kvlink.protocol import (
     Abandon,
@@ -39,6 +37,7 @@ from kvlink.protocol import (
 from kvlink.transport.staging import lacked_slot
 
 _WATCH_S = 10.0  # then an asker that still waits asks again, so one that has gone costs nothing
+_MAX_WATCHED = 1 << 16  # by one peer
 _ASKER_FIRST_S = 0.5  # we outwait the asker's deadline, so that its own error names the cause
 
 
@@ -80,6 +79,7 @@ def _answer(context: Context, peer: Peer, request: Message) -> Message:
         case Renew():
             keys.renew(request.key, context.now())
         case Release():
+            keys.check_name(request.key)
             if key := keys.live.get(request.key):
                 keys.release(key)
         case Abandon():
@@ -105,14 +105,10 @@ def _describe(context: Context, peer: Peer, request: Describe) -> Described:
         return Described(tuple(Extent(cache.layout, None, None, (0, 0), ()) for cache in caches))
 
     keys = context.keys
-    tell = functools.partial(peer.say, Word.ticket, request.ticket)
-    watch = functools.partial(
-        keys.watch, name, (peer.session, request.ticket), tell, context.now() + _WATCH_S
-    )
     key: Key | None = keys.live.get(name)
     if request.write and (key is None or (isinstance(key, Expect) and key.gate.layers is not None)):
         keys.check_name(name)
-        watch()
+        _watch(context, peer, name, request.ticket)
         last = keys.last_expected(name)
         return Described(tuple(w.extent for w in last if len(last) == len(pairs)), live=False)
     key = (keys.expect if request.write else keys.lease)(name, request.serial)
@@ -126,9 +122,20 @@ def _describe(context: Context, peer: Peer, request: Describe) -> Described:
     ready = None
     if isinstance(key, Lease) and key.unready():
         ready = tuple(key.gate.layers or ())
-        watch()
+        _watch(context, peer, name, request.ticket)
     meta = b"" if request.write else key.meta
     return Described(tuple(side.window.extent for side in sides), key.serial, meta, ready)
+
+
+def _watch(context: Context, peer: Peer, name: str, ticket: int) -> None:
+    def tell() -> None:
+        peer.watched.discard((name, ticket))
+        peer.say(Word.ticket, ticket)
+
+    if len(peer.watched) >= _MAX_WATCHED and (name, ticket) not in peer.watched:
+        raise BusyError(f"{_MAX_WATCHED} transfers of this link already wait for their keys")
+    peer.watched.add((name, ticket))
+    context.keys.watch(name, (peer.session, ticket), tell, context.now() + _WATCH_S)
 
 
 class _Access:
@@ -186,7 +193,9 @@ class _Access:
             return
         try:
             entity.step(Event.accept)
-            confirm = flow.give(entity, side, self._stripe.cut, walk, request.ways, lambda data: data)
+            confirm = flow.give(
+                entity, side, self._stripe.cut, walk, request.ways, lambda data: data
+            )
         except Exception as error:
             self._failed(typed(error))
             if not lacked_slot(error):
