@@ -28,6 +28,7 @@ class Workers:
         self._lock = threading.Lock()
         self._threads: set[threading.Thread] = set()
         self._free = 0
+        self._needed_at = time.monotonic()  # when we last had no thread to spare
         self._stopped = False
         for _ in range(_SPARE):
             self._grow()
@@ -62,7 +63,9 @@ class Workers:
             pass
 
     def _work_once(self) -> bool:
-        task = self._take(0.0 if self._stopped else IDLE_S)
+        # Threads take turns, so a trickle of tasks would keep each from ever waiting IDLE_S.
+        surplus = self._free > _SPARE and time.monotonic() - self._needed_at > IDLE_S
+        task = self._take(0.0 if self._stopped or surplus else IDLE_S)
         if task is None:
             with self._lock:
                 if self._stopped or self._free > _SPARE:
@@ -75,6 +78,8 @@ class Workers:
             with self._lock:
                 self._free -= 1
                 starved = self._free == 0
+                if self._free < _SPARE:
+                    self._needed_at = time.monotonic()
             if starved:
                 self._grow()
         try:

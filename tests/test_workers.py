@@ -1,8 +1,10 @@
 import queue
 import threading
+import time
 
 import pytest
 
+from kvlink import workers
 from kvlink.workers import TaskQueue
 
 
@@ -31,3 +33,17 @@ def test_a_task_that_raises_is_logged_and_the_work_goes_on(tasks, caplog):
     tasks.stop(10)
     assert done.get_nowait() == "next"
     assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError] * 5
+
+
+def test_surplus_threads_leave_under_a_trickle_of_tasks(tasks, monkeypatch):
+    monkeypatch.setattr(workers, "IDLE_S", 0.3)
+    together, done = threading.Barrier(21), queue.SimpleQueue()
+    for _ in range(20):
+        tasks.spawn(together.wait)
+    together.wait(10)
+    deadline = time.monotonic() + 5
+    while sum(thread.name == "test-worker" for thread in threading.enumerate()) > 2:
+        assert time.monotonic() < deadline
+        tasks.soon(lambda: tasks.spawn(lambda: done.put("followed")))
+        assert done.get(timeout=10) == "followed"
+        time.sleep(0.005)
