@@ -1,0 +1,229 @@
+"""A client process. Prefill clients make requests and offer them to decode clients by datagram."""
+
+import collections
+import contextlib
+import dataclasses
+import gc
+import json
+import os
+import queue
+import random
+import socket
+import threading
+import time
+
+import kvlink
+from tests.chaos import network
+from tests.chaos.blocks import BLOCK_SIZE, BLOCKS, Pool
+
+CLIENTS = [host + letter for host in network.HOSTS for letter in "ab"]
+SMALL_BYTES = 32 << 10  # four blocks
+TIMEOUT_S = 2.0
+STUCK_S = 20.0  # well past the timeout and the longest fault
+WATCH_S = 3.0  # how long a failed transfer's blocks are watched for late writes
+WINDOW = 3  # requests under way between two clients
+
+_EXCUSED = (
+    kvlink.LinkError,
+    kvlink.DeadlineError,
+    kvlink.NotFoundError,
+    kvlink.CancelledError,
+    kvlink.ClosedError,
+)
+
+
+def _inbox(name):
+    return "127.0.0.1", 7000 + CLIENTS.index(name)
+
+
+@dataclasses.dataclass
+class Job:
+    kind: str
+    peer: str
+    request: int
+    tokens: int
+    blocks: list[int]
+    started: float = dataclasses.field(default_factory=time.monotonic)
+
+    def __str__(self):
+        return f"{self.kind} of request {self.request} ({self.tokens} tokens) with {self.peer}"
+
+
+class Engine:
+    """`phase[0]` is odd while the run wants traffic. Lines of JSON go to the descriptor `out`."""
+
+    def __init__(self, name, life, seed, secret, phase, out):
+        self.name, self.host, self.secret, self.phase, self.out = name, name[:2], secret, phase, out
+        self.rng, self.request = random.Random(f"{seed} {life}"), life << 24
+        self.peers = [other for other in CLIENTS if other[0] != name[0]]
+        self.events, self.counts = queue.SimpleQueue(), collections.Counter()
+        self.socket = socket.socket(type=socket.SOCK_DGRAM)
+        self.socket.bind(_inbox(name))
+
+    def tell(self, **message):
+        os.write(self.out, json.dumps({"name": self.name} | message).encode() + b"\n")
+
+    def violation(self, kind, text):
+        self.tell(violation=f"{kind}: {self.name}: {text:.1000}")
+
+    def run(self):
+        threading.Thread(target=self._listen, daemon=True).start()
+        while True:
+            with (
+                contextlib.suppress(kvlink.LinkError, kvlink.ClosedError),
+                kvlink.connect(network.control(self.host), secret=self.secret) as self.node,
+            ):
+                self._serve()
+            self.node = self.pool = None
+            gc.collect()
+
+    def _listen(self):
+        while True:
+            self.events.put(json.loads(self.socket.recv(1024)))
+
+    def _link(self, node, host, linked):
+        """Only once: after any later loss, the link has to come back by itself."""
+        transport = network.transport(self.host, host)
+        while host not in linked:
+            try:
+                node.link(network.address(host), transport=transport, timeout_s=TIMEOUT_S)
+                linked.add(host)
+            except kvlink.ClosedError:
+                return
+            except kvlink.KVLinkError as error:
+                # A peer that dies while `local` is being proved cannot be read.
+                if not isinstance(error, kvlink.IncompatibleError):
+                    self._excuse(error, f"link to {host}")
+                time.sleep(0.1)
+
+    def _serve(self):
+        """Work until this daemon has gone and every handle has ended."""
+        self.pool = Pool(self.node, self.rng, self.violation)
+        self.jobs, self.watched, self.linked = {}, collections.deque(), set()
+        self.load, self.not_before = collections.Counter(), collections.Counter()
+        self.closed, due = False, 0.0
+        for host in {peer[:2] for peer in self.peers}:
+            threading.Thread(target=self._link, args=(self.node, host, self.linked)).start()
+        while self.jobs or not self.closed:
+            try:
+                with contextlib.suppress(queue.Empty):
+                    self._handle(self.events.get(timeout=0.05))
+                if self.name[0] == "p" and self.phase[0] % 2 and not self.closed:
+                    self._offer()
+                if time.monotonic() > due:
+                    due = time.monotonic() + 0.2
+                    self._review()
+            except kvlink.ClosedError:
+                self.closed = True
+        for _, blocks in self.watched:
+            self.pool.check_poison(blocks)
+        self.pool.check_poison(self.pool.free)
+
+    def _handle(self, event):
+        if isinstance(event, kvlink.Handle):
+            self._finish(event)
+        elif not self.closed:
+            self._accept(*event)
+
+    def _offer(self):
+        for peer in self.peers:
+            if peer[:2] not in self.linked or time.monotonic() < self.not_before[peer]:
+                continue
+            while self.load[peer] < WINDOW:
+                most = 4 if self.rng.random() < 0.75 else 48
+                tokens = self.rng.randint(1, most * BLOCK_SIZE)
+                self.request += 1
+                request, blocks = self.request, self.pool.take(tokens)
+                self.pool.fill(blocks, request, tokens)
+                key, region = str(request), self.pool.cache.region(blocks, tokens)
+                if self.rng.random() < 0.5:
+                    # Some leases run out while they are being read.
+                    brief = self.rng.random() < 0.05
+                    ttl_s = self.rng.uniform(0.001, 0.05) if brief else TIMEOUT_S
+                    kind, asked = "publish", "pull"
+                    handle = self.node.publish(key, region, ttl_s=ttl_s)
+                else:
+                    kind, asked, at = "push", "expect", network.address(peer[:2])
+                    handle = self.node.push(at, region, key, timeout_s=TIMEOUT_S)
+                self._track(handle, Job(kind, peer, request, tokens, blocks))
+                offer = json.dumps([asked, self.name, request, tokens])
+                self.socket.sendto(offer.encode(), _inbox(peer))
+
+    def _accept(self, kind, peer, request, tokens):
+        if peer[:2] not in self.linked or not (blocks := self.pool.take(tokens)):
+            return
+        key, region = str(request), self.pool.cache.region(blocks, tokens)
+        if kind == "pull":
+            handle = self.node.pull(network.address(peer[:2]), key, region, timeout_s=TIMEOUT_S)
+        else:
+            handle = self.node.expect(key, region, timeout_s=TIMEOUT_S)
+        self._track(handle, Job(kind, peer, request, tokens, blocks))
+
+    def _track(self, handle, job):
+        self.jobs[handle] = job
+        self.load[job.peer] += 1
+        handle.add_done_callback(self.events.put)
+        if self.rng.random() < 0.02:
+            self.counts["cancels"] += 1
+            self.rng.choice(list(self.jobs)).cancel()
+
+    def _finish(self, handle):
+        job = self.jobs.pop(handle)
+        self.load[job.peer] -= 1
+        self.counts["handles"] += 1
+        result, receiving = None, job.kind in ("pull", "expect")
+        try:
+            result = handle.result(0)
+        except kvlink.KVLinkError as error:
+            self._excuse(error, job)
+            self.counts[f"errors/{type(error).__name__}"] += 1
+            if isinstance(error, kvlink.LinkError):
+                self.not_before[job.peer] = time.monotonic() + 0.2
+            if isinstance(error, kvlink.ClosedError):
+                self._require_gone(f"{job}: {error!r}")
+                if job.kind == "publish":
+                    return  # a lease may outlive its client, so its blocks are left alone
+        if result or not receiving:
+            self.pool.compare(job.blocks, job.request, job.tokens, job)
+        self.pool.poison(job.blocks)
+        if receiving and result:
+            size = "small" if result.nbytes <= SMALL_BYTES else "large"
+            self.counts[f"kinds/{job.kind} {result.transport} {size}"] += 1
+            self.counts[f"pairs/{job.kind} {job.peer[:2]} {self.host}"] += 1
+            self.counts.update(f"paths/{path}" for path in result.paths)
+            self.counts.update(transfers=1, bytes=result.nbytes)
+        # The next transfer could hide a late write, so half of the likely ones are set aside.
+        spare = len(self.pool.free) > BLOCKS // 2
+        if receiving and not result and spare and self.rng.random() < 0.5:
+            self.watched.append((time.monotonic() + WATCH_S, job.blocks))
+        else:
+            self.pool.free += job.blocks
+
+    def _excuse(self, error, what):
+        if not isinstance(error, _EXCUSED):
+            self.violation("wrong error", f"{what}: {error!r}")
+
+    def _require_gone(self, what):
+        try:
+            self.node.status()
+            self.violation("wrong error", f"{what}, but its daemon still answers")
+        except kvlink.ClosedError:
+            self.closed = True
+
+    def _review(self):
+        now, phase = time.monotonic(), self.phase[0]
+        for handle, job in self.jobs.items():
+            if now - job.started > STUCK_S and not handle.done():
+                self.violation("stuck handle", f"{job} has not ended in {STUCK_S:g} s")
+        while self.watched and self.watched[0][0] < now:
+            self.pool.check_poison(blocks := self.watched.popleft()[1])
+            self.pool.free += blocks
+        idle = not (self.jobs or self.watched or self.closed)
+        if idle:
+            self.node.status()  # raises if the daemon has gone
+        if resting := idle and phase % 2 == 0 and len(self.linked) == 2:
+            self.pool.check_poison(self.pool.free)
+            if sorted(self.pool.free) != list(range(BLOCKS)):
+                self.violation("lost block", f"{len(self.pool.free)} of {BLOCKS} are free")
+        self.tell(counts=self.counts, resting=phase if resting else None)
+        self.counts.clear()

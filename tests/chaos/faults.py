@@ -1,0 +1,66 @@
+"""The faults. Each is a generator that yields the seconds to wait before its next step."""
+
+import signal
+import time
+
+from tests.chaos import network
+from tests.chaos.engine import CLIENTS, STUCK_S
+from tests.chaos.fleet import PEER_TIMEOUT_S
+
+# These are stopped and cut off, but never ended, so whatever they leak adds up.
+SURVIVORS = ["p0", "d0", "p0a", "p1a", "d0a", "d1a"]
+
+
+def _end(number, wanted):
+    def fault(fleet, name, seconds):
+        fleet.signal(name, number)
+        deadline = time.monotonic() + STUCK_S
+        while (code := fleet.exit_code(name)) is None and time.monotonic() < deadline:
+            yield 0.02
+        if code not in (wanted, -number):  # it may not have set its handlers yet
+            fleet.violations.append(f"bad exit: {name} gave {code} after {number.name}")
+        yield seconds / 4
+        fleet.start(name)
+
+    return fault
+
+
+def _stop(fleet, name, seconds):
+    fleet.signal(name, signal.SIGSTOP)
+    yield seconds
+    fleet.signal(name, signal.SIGCONT)
+
+
+def _partition(fleet, host, seconds):
+    repair = network.unplug(host)
+    yield seconds
+    repair()
+
+
+def _one_way(fleet, pair, seconds):
+    repair = network.mute(*pair)
+    yield seconds
+    repair()
+
+
+_MORTAL_DAEMONS = [host for host in network.HOSTS if host not in SURVIVORS]
+_MORTAL_CLIENTS = [name for name in CLIENTS if name not in SURVIVORS]
+KINDS = {
+    "kill daemon": (_end(signal.SIGKILL, -signal.SIGKILL), _MORTAL_DAEMONS),
+    "restart daemon": (_end(signal.SIGTERM, 0), _MORTAL_DAEMONS),
+    "kill client": (_end(signal.SIGKILL, -signal.SIGKILL), _MORTAL_CLIENTS),
+    "stop daemon": (_stop, list(network.HOSTS)),
+    "stop client": (_stop, CLIENTS),
+    "partition": (_partition, list(network.HOSTS)),
+    "one-way partition": (_one_way, network.PAIRS + [pair[::-1] for pair in network.PAIRS]),
+}
+
+
+def schedule(rng, count):
+    """Every kind in turn, shuffled. Some end before a peer notices, some after every timeout."""
+    planned = []
+    while len(planned) < count:
+        for kind in rng.sample(list(KINDS), len(KINDS)):
+            seconds = rng.uniform(0.1, 2.5) * PEER_TIMEOUT_S
+            planned.append((kind, rng.choice(KINDS[kind][1]), seconds))
+    return planned[:count]

@@ -1,0 +1,180 @@
+"""One run: warm up, take a baseline at rest, inject faults, recover, and compare at rest."""
+
+import collections
+import random
+import sys
+import time
+
+from kvlink.workers import IDLE_S
+from tests.chaos import faults, network
+from tests.chaos.engine import CLIENTS, STUCK_S
+from tests.chaos.fleet import Fleet
+
+AT_ONCE = 3  # faults
+PATIENCE_S = 2 * STUCK_S
+SLACK_KIB = 8 << 10  # the allocator keeps some of its peak
+REMEMBERED, REMEMBERED_KIB = 16384, 1  # a daemon keeps the layouts of its last expects
+
+
+class Violated(Exception):
+    pass
+
+
+class Run:
+    def __init__(self, seed, transfers, faults, sabotage):
+        self.seed, self.transfers, self.faults = seed, transfers, faults
+        self.fleet, self.active = Fleet(seed, sabotage), {}
+        self.counts, self.usage, self.started = self.fleet.counts, {}, time.monotonic()
+
+    def perform(self):
+        fleet = self.fleet
+        network.build()
+        try:
+            for name in [*network.HOSTS, *CLIENTS]:
+                fleet.start(name)
+            self._until(self._unrested)
+            self._exercise()
+            baseline = self._rest(None)
+            self._storm()
+            self._exercise()
+            self._rest(baseline)
+        except Violated:
+            pass
+        except KeyboardInterrupt:
+            fleet.violations.append("interrupted")
+        finally:
+            fleet.close()
+        report = {"seed": self.seed, "seconds": round(time.monotonic() - self.started, 1)}
+        for name, count in sorted(self.counts.items()):
+            group, _, item = name.rpartition("/")
+            (report.setdefault(group, {}) if group else report)[item] = count
+        return report | self.usage | {"violations": [*fleet.violations[:20], *fleet.tracebacks()]}
+
+    def _milestone(self, text):
+        seconds = time.monotonic() - self.started
+        print(f"{seconds:6.1f} s, {self.counts['transfers']} transfers: {text}", file=sys.stderr)
+        if any(self.fleet.tracebacks()):
+            raise Violated
+
+    def _step(self):
+        fleet = self.fleet
+        fleet.listen(0.02)
+        for target, (due, fault) in list(self.active.items()):
+            if time.monotonic() >= due:
+                if (wait_s := next(fault, None)) is None:
+                    del self.active[target]
+                else:
+                    self.active[target] = time.monotonic() + wait_s, fault
+        for name in set(fleet.pids) - set(self.active):
+            if (code := fleet.exit_code(name)) is not None:
+                fleet.violations.append(f"crash: {name} exited with {code}")
+        if fleet.violations:
+            raise Violated
+
+    def _until(self, complaints, patience_s=PATIENCE_S):
+        """Go on until there are no complaints. Those that last are violations."""
+        deadline = time.monotonic() + patience_s
+        while found := complaints():
+            if time.monotonic() > deadline:
+                self.fleet.violations += found
+            self._step()
+
+    def _pause(self, seconds):
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            self._step()
+
+    def _traffic(self, wanted):
+        self.fleet.phase[0] += self.fleet.phase[0] % 2 != wanted
+
+    def _exercise(self):
+        """With no fault under way, every pair must pull and push."""
+        self._traffic(True)
+        ways = [f"pairs/{kind} {p} {d}" for kind in ("pull", "expect") for p, d in network.PAIRS]
+        goals = {way: self.counts[way] + 30 for way in ways}
+        self._until(lambda: [f"no progress: {w}" for w in ways if self.counts[w] < goals[w]])
+
+    def _storm(self):
+        """Faults are spread over the transfers, so a slow machine runs the same mix."""
+        self._traffic(True)
+        first = self.counts["transfers"]
+        planned = collections.deque(faults.schedule(random.Random(self.seed), self.faults))
+        while planned:
+            index = self.faults - len(planned)
+            self._reach(first + self.transfers * index // self.faults)
+            kind, target, seconds = planned.popleft()
+            while target in self.active or len(self.active) >= AT_ONCE:
+                self._step()
+            self.counts[f"faults/{kind}"] += 1
+            self.counts["overlapping_faults"] += bool(self.active)
+            self.active[target] = 0, faults.KINDS[kind][0](self.fleet, target, seconds)
+            self._milestone(f"fault {index + 1}: {kind} {target}, {seconds:.1f} s")
+            self._step()
+        self._reach(first + self.transfers)
+        while self.active:
+            self._step()
+
+    def _reach(self, transfers):
+        while (done := self.counts["transfers"]) < transfers:
+            self._until(lambda: ["no progress: at all"] * (self.counts["transfers"] == done))
+
+    def _unrested(self):
+        fleet = self.fleet
+        return [f"no rest: {n}" for n in CLIENTS if fleet.resting.get(n) != fleet.phase[0]]
+
+    def _rest(self, baseline):
+        """Stop the traffic but not the links, and return what the survivors hold."""
+        self._milestone("resting")
+        self._traffic(False)
+        self._until(self._unrested)
+        self._pause(IDLE_S)
+        usage = self.usage["after" if baseline else "before"] = {}
+
+        def complaints():
+            if not (statuses := self.fleet.statuses()):
+                return ["no rest: a daemon gives no status"]
+            usage.update(self._measure(statuses))
+            return [*self._held(statuses), *self._grown(baseline or {}, usage)]
+
+        self._until(complaints, STUCK_S)
+        return usage
+
+    def _measure(self, statuses):
+        """The least of some samples, since heartbeats start threads even at rest."""
+        samples = []
+        for _ in range(20):
+            self._pause(0.05)
+            samples.append({name: self.fleet.usage(name) for name in faults.SURVIVORS})
+        usage = {
+            name: {what: min(sample[name][what] for sample in samples) for what in held}
+            for name, held in samples[0].items()
+        }
+        for host in usage.keys() & statuses.keys():
+            # A link's pool of connections grows with the load, so it is counted apart.
+            usage[host]["pooled"] = sum(len(link["entities"]) for link in statuses[host]["links"])
+            usage[host]["descriptors"] -= usage[host]["pooled"]
+        return usage
+
+    def _held(self, statuses):
+        live = set().union(*map(self.fleet.mapped, CLIENTS))
+        for name in CLIENTS:
+            if (count := len(self.fleet.mapped(name))) != 1:
+                yield f"leak: {name} maps {count} caches"
+        for host, status in statuses.items():
+            caches = status["caches"]
+            if len(caches) != 2 or status["key_count"] or any(c["holds"] for c in caches):
+                yield f"lost block: {host} has {caches} and keys {status['keys'][:3]}"
+            if status["running"] or not status["healthy"]:
+                yield f"no rest: {host} is busy or unhealthy"
+            if len(status["links"]) != 4:  # to each of two peers, and from each
+                yield f"leak: {host} has {len(status['links'])} links"
+            if stale := self.fleet.mapped(host) - live:
+                yield f"leak: {host} maps {len(stale)} caches that were freed"
+
+    def _grown(self, before, after):
+        for name, held in before.items():
+            expects = sum(self.counts[f"pairs/expect {p} {name}"] for p in network.HOSTS)
+            slack_kib = SLACK_KIB + REMEMBERED_KIB * min(expects, REMEMBERED)
+            for what, slack in ("descriptors", 0), ("threads", 0), ("memory_kib", slack_kib):
+                if after[name][what] > held[what] + slack:
+                    yield f"leak: {name} went from {held[what]} to {after[name][what]} {what}"

@@ -1,0 +1,35 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def chaos(*options):
+    command = [sys.executable, "-m", "tests.chaos", *options]
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=280)
+    assert done.stdout, done.stderr
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_nothing_is_wrong_stuck_or_lost_under_every_kind_of_fault():
+    code, report = chaos("--transfers", "2000", "--faults", "14")
+    assert (code, report["violations"]) == (0, [])
+    assert report["transfers"] >= 2000
+    assert list(report["faults"].values()) == [2] * 7
+    assert len(report["kinds"]) == 8  # pull and push, tcp and local, small and large
+    assert report["paths"].keys() == {"socket", "mapped"}
+    assert report["errors"].keys() >= {"LinkError", "ClosedError", "CancelledError"}
+
+
+@pytest.mark.parametrize(
+    ("bug", "finding"), [("early-release", "wrong byte"), ("early-failure", "late write")]
+)
+def test_a_daemon_with_a_bug_fails_the_run(bug, finding):
+    code, report = chaos("--sabotage", bug)
+    assert code == 1
+    assert any(found.startswith(finding) for found in report["violations"])
