@@ -5,20 +5,20 @@ As on links, a later version may append fields that have defaults, and add tags.
 
 import hashlib
 import hmac
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
-from kvlink.errors import InvalidRequestError
+from kvlink.errors import ClosedError, InvalidRequestError
 from kvlink.protocol import Layout, Refusal, Seconds
-from kvlink.values import CheckResult, KeyInfo, Link, Place, TransferResult
+from kvlink.values import MAX_LAYERS, MAX_REGIONS, CheckResult, KeyInfo, Link, Place, TransferResult
 
 VERSION = 1
 LIFELINE_SUFFIX = ".fd"
 PING_S = 1.0
 SILENCE_S = 15.0  # ends a client that has no lifeline, at both ends
 
-Places = tuple[Place, ...]
+Places = Annotated[tuple[Place, ...], msgspec.Meta(max_length=MAX_REGIONS)]
 
 
 class PeerRef(msgspec.Struct, frozen=True, array_like=True):
@@ -167,7 +167,7 @@ class Cancel(Call, frozen=True):
 
 class Ready(Call, frozen=True):
     call_id: int
-    layers: tuple[int, ...] | None
+    layers: tuple[Annotated[int, msgspec.Meta(ge=0, lt=MAX_LAYERS)], ...] | None
 
 
 class Layer(Call, frozen=True):
@@ -230,7 +230,7 @@ class Answer(msgspec.Struct, frozen=True, array_like=True):
 
 
 encode = msgspec.msgpack.Encoder().encode
-decode_answer = msgspec.msgpack.Decoder(Answer).decode
+_answers = msgspec.msgpack.Decoder(Answer)
 _envelopes = msgspec.msgpack.Decoder(Envelope)
 _calls: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(_Wire)
 _MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -248,6 +248,13 @@ def decode_call(envelope: Envelope) -> Call:
         return _calls.decode(envelope.call)
     except _MALFORMED as error:
         raise InvalidRequestError(f"malformed call: {error!s:.300}") from None
+
+
+def decode_answer(body: bytes) -> Answer:
+    try:
+        return _answers.decode(body)
+    except _MALFORMED as error:
+        raise ClosedError(f"the daemon sent a malformed answer: {error!s:.300}") from None
 
 
 def derive(secret: str, purpose: str) -> bytes:

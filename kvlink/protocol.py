@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from kvlink.errors import InvalidRequestError, KVLinkError
-from kvlink.values import KeyInfo, Place, Shard, Span
+from kvlink.values import MAX_REGIONS, KeyInfo, LayerIds, Place, Shard, Span
 
 VERSION = 1
 OLDEST_VERSION = 1
@@ -56,7 +56,7 @@ class Layout(Value, frozen=True, cache_hash=True):
     """The geometry of a cache. Every layer has the same parts."""
 
     parts: Annotated[tuple[Part, ...], Meta(min_length=1)]
-    layer_ids: tuple[Index, ...]
+    layer_ids: LayerIds
     blocks: Size
     block_size: Size | None  # tokens a block; None where only blocks are counted
     shard: Shard | None
@@ -67,15 +67,15 @@ class Extent(Value, frozen=True):
 
     layout: Layout
     tokens: Span | None
-    layers: tuple[int, ...] | None
+    layers: LayerIds | None
     held_tokens: Span
-    held_layers: tuple[int, ...]
+    held_layers: LayerIds
 
 
 class Cut(Value, frozen=True):
     """One side's part in a move. With its layout and block table, it fixes the order of bytes."""
 
-    layers: tuple[Index, ...]
+    layers: LayerIds
     head: Index  # counted within this cache
     heads: Size
     start: Index
@@ -132,6 +132,14 @@ class Stripe(Value, frozen=True):
     transfer: Index
     total_bytes: Index  # of all this transfer's stripes on this link
     timeout_s: Seconds
+
+
+class Piece(Value, frozen=True):
+    """All that a push writes to one region, before it is cut into stripes."""
+
+    place: Place
+    index: Index
+    cut: Cut
 
 
 class Message(msgspec.Struct, frozen=True, array_like=True):
@@ -235,7 +243,7 @@ class Abandon(Message, frozen=True, tag=19):
 class Describe(Message, frozen=True, tag=20):
     """Asks what regions hold. If the answer will change, `ticket` comes back on the pulse."""
 
-    places: Annotated[tuple[Place, ...], Meta(min_length=1)]
+    places: Annotated[tuple[Place, ...], Meta(min_length=1, max_length=MAX_REGIONS)]
     tags: tuple[str, ...]
     write: bool
     serial: Index  # 0: whichever life of the key is there
@@ -247,7 +255,7 @@ class Described(Message, frozen=True, tag=21):
     extents: tuple[Extent, ...]
     serial: Index = 0
     meta: bytes = b""
-    ready: tuple[int, ...] | None = None  # the layers that may be read; None: all
+    ready: LayerIds | None = None  # the layers that may be read; None: all
     live: bool = True  # False: not expected now; `extents` are those of its last life, if any
 
 
@@ -268,6 +276,7 @@ class Write(Message, frozen=True, tag=24):
     data: Data
     tokens: Span | None  # the range that an expect with none of its own takes on
     meta: bytes
+    share: tuple[Piece, ...] = ()  # the whole push, on its first stripes if it has several
 
 
 class Landed(Message, frozen=True, tag=25):

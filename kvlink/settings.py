@@ -11,6 +11,7 @@ from msgspec import Meta
 
 from kvlink import address
 from kvlink.errors import InvalidRequestError
+from kvlink.values import MAX_BLOCKS
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -44,7 +45,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_key_bytes: Count = KIB
     max_meta_bytes: Count = 64 * KIB
     max_message_bytes: Annotated[int, Meta(ge=4 * KIB, le=1 << 30)] = 16 * MIB
-    max_region_blocks: Count = MIB
+    max_region_blocks: Annotated[int, Meta(ge=1, le=MAX_BLOCKS)] = MIB
+    max_keys: Count = 256 * KIB
     max_queued_transfers: Count = 4096
     max_links: Count = 2048
     max_staging_bytes: Annotated[int, Meta(ge=4 * KIB)] = 256 * MIB

@@ -1,8 +1,11 @@
 """The public value types. None of them needs torch."""
 
+import array
+import itertools
 import operator
-from collections.abc import Iterable, Mapping, Sequence, Set
-from typing import Any
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence, Set, Sized
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -15,6 +18,16 @@ Tokens = int | range | None
 
 _INT_LIMIT = 1 << 62
 
+# Fixed ceilings, which hold before any daemon's settings are known.
+MAX_BLOCKS = 1 << 22  # of a region
+MAX_LAYERS = 1 << 16  # of a model; its heads and ranks too
+MAX_REGIONS = 1 << 12  # of a key or a transfer
+
+LayerIds = Annotated[
+    tuple[Annotated[int, msgspec.Meta(ge=0, le=_INT_LIMIT)], ...],
+    msgspec.Meta(max_length=MAX_LAYERS),
+]
+
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
     try:
@@ -24,13 +37,27 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
     if number is None:
         raise InvalidRequestError(f"{name} must be a whole number, not {value!r:.80}")
     if not least <= number < _INT_LIMIT:
-        raise InvalidRequestError(f"{name} must be from {least} to 2**62, not {number}")
+        shown = number if number.bit_length() < 256 else f"one of {number.bit_length()} bits"
+        raise InvalidRequestError(f"{name} must be from {least} to 2**62, not {shown}")
     return number
+
+
+def at_most(name: str, items: Iterable[Any], most: int) -> list[Any]:
+    """`items` as a list. Too many are refused before they are built, even if they never end."""
+    if isinstance(items, range):  # whose len() can overflow
+        over = bool(items[most:])
+    else:
+        over = isinstance(items, Sized) and len(items) > most
+    found = [] if over else list(itertools.islice(items, most + 1))
+    if over or len(found) > most:
+        raise InvalidRequestError(f"{name} has more than {most} entries, which is the limit")
+    return found
 
 
 def layer_list(name: str, layers: Iterable[int]) -> tuple[int, ...]:
     try:
-        ids = tuple(whole_number(f"an entry of {name}", layer) for layer in layers)
+        entry = f"an entry of {name}"
+        ids = tuple(whole_number(entry, layer) for layer in at_most(name, layers, MAX_LAYERS))
     except TypeError:
         raise InvalidRequestError(
             f"{name} must be a sequence of layer ids, not {layers!r:.80}"
@@ -58,6 +85,8 @@ class Shard(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         for name in ("layers", "heads", "tp_rank", "tp_size", "pp_rank", "pp_size"):
             number = whole_number(name, getattr(self, name), 0 if name.endswith("rank") else 1)
+            if number > MAX_LAYERS:
+                raise InvalidRequestError(f"{name} is {number}, over the limit of {MAX_LAYERS}")
             msgspec.structs.force_setattr(self, name, number)
         ranks = ("tp", self.tp_rank, self.tp_size), ("pp", self.pp_rank, self.pp_size)
         for kind, rank, size in ranks:
@@ -84,7 +113,7 @@ class Place(msgspec.Struct, frozen=True, array_like=True):
     target: int | str
     blocks: bytes | None = None
     tokens: Span | None = None
-    layers: tuple[int, ...] | None = None
+    layers: LayerIds | None = None
 
 
 class Region:
@@ -126,16 +155,32 @@ class Region:
 
 
 def _block_table(blocks: Blocks) -> bytes:
-    # A set has no order to give the tokens, and bytes would be read as one block each.
-    table: Any = None if isinstance(blocks, Set | Mapping | str | bytes) else blocks
-    if not isinstance(table, np.ndarray):
-        try:
-            table = np.array(table.tolist() if hasattr(table, "tolist") else list(table))
-        except (TypeError, ValueError):
-            table = np.array(None)
-    if table.ndim != 1 or (table.dtype.kind not in "iu" and table.size):
-        raise InvalidRequestError(f"blocks must be a flat sequence of integers: {blocks!r:.80}")
+    try:
+        table = _integers(blocks)
+    except (TypeError, OverflowError, RuntimeError):  # the last is torch's
+        table = None
+    if table is None:
+        shown = reprlib.repr(blocks)
+        raise InvalidRequestError(f"blocks must be a flat sequence of integers: {shown:.80}")
     return bytes(table.astype("<i8", copy=False).tobytes())
+
+
+def _integers(blocks: Any) -> Any:
+    name = "blocks (max_region_blocks at its highest)"
+    if type(blocks) is not list or len(blocks) > MAX_BLOCKS:
+        # A set has no order to give the tokens, and bytes would be read as one block each.
+        if isinstance(blocks, Set | Mapping | str | bytes) or getattr(blocks, "ndim", 1) != 1:
+            return None
+        if hasattr(blocks, "tolist") and len(blocks) <= MAX_BLOCKS:
+            if isinstance(blocks, np.ndarray):
+                return blocks if blocks.dtype.kind in "iu" or not blocks.size else None
+            blocks = blocks.tolist()
+        else:
+            blocks = at_most(name, blocks, MAX_BLOCKS)
+    if blocks and isinstance(blocks[0], bool):  # a mask
+        return None
+    # Unlike numpy, `array` never expands an entry that is itself a sequence.
+    return np.frombuffer(array.array("q", blocks), np.int64)
 
 
 def _span(tokens: int | range) -> Span:

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterable
 
 from kvlink.cache.layout import width
-from kvlink.errors import InvalidRequestError, KVLinkError
+from kvlink.errors import BusyError, InvalidRequestError, KVLinkError
 from kvlink.protocol import Cut, Layout
 from kvlink.values import Span
 
 Waiter = Callable[[KVLinkError | None], None]
+
+_MAX_WAITERS = 1 << 16
 
 
 class Coverage:
@@ -17,8 +19,7 @@ class Coverage:
         self._counted: dict[int, int] = {}
         self._uncounted: list[tuple[Iterable[int], int]] = []  # most transfers never ask
         self._waiters: dict[int, list[Waiter]] = {}
-        self._claims: dict[tuple[int, int], list[Cut]] = {}
-        self._sealed = False
+        self._sealed, self._waiting = False, 0
 
     @property
     def _missing(self) -> dict[int, int]:
@@ -50,29 +51,15 @@ class Coverage:
         self._sealed = True
         self._wake(list(self._waiters))
 
-    def claim(self, region: int, cut: Cut) -> None:
-        """Reserve `cut` for one writer, so that no byte counts twice."""
-        for layer in cut.layers:
-            for other in self._claims.get((region, layer), ()):
-                if (
-                    cut.head < other.head + other.heads
-                    and other.head < cut.head + cut.heads
-                    and cut.start < other.start + other.tokens
-                    and other.start < cut.start + cut.tokens
-                ):
-                    raise InvalidRequestError(
-                        f"tokens {cut.start}..{cut.start + cut.tokens} of layer {layer} "
-                        "overlap what has already been pushed"
-                    )
-        for layer in cut.layers:
-            self._claims.setdefault((region, layer), []).append(cut)
-
     def land(self, cut: Cut) -> None:
         self._uncounted.append((cut.layers, -cut.heads * cut.tokens))
         if self._waiters:
             self._wake(cut.layers)
 
     def wait(self, layer: int, waiter: Waiter) -> None:
+        if self._waiting >= _MAX_WAITERS:
+            raise BusyError(f"{_MAX_WAITERS} handles already wait for this transfer's layers")
+        self._waiting += 1
         self._waiters.setdefault(layer, []).append(waiter)
         self._wake([layer])
 
@@ -81,12 +68,38 @@ class Coverage:
             if not self._missing.get(layer):
                 unknown = InvalidRequestError(f"layer {layer} is not part of this transfer")
                 for waiter in self._waiters.pop(layer, ()):
+                    self._waiting -= 1
                     waiter(None if layer in self._missing else unknown)
 
     def end(self, error: KVLinkError | None) -> None:
         waiters, self._waiters = self._waiters, {}
         for waiter in (waiter for some in waiters.values() for waiter in some):
             waiter(error)
+
+
+class Claims:
+    """Cuts of a destination's regions that each have one writer."""
+
+    def __init__(self) -> None:
+        self._cuts: dict[tuple[int, int], list[Cut]] = {}
+
+    def require_free(self, region: int, cut: Cut) -> None:
+        for layer in cut.layers:
+            for other in self._cuts.get((region, layer), ()):
+                if (
+                    cut.head < other.head + other.heads
+                    and other.head < cut.head + cut.heads
+                    and cut.start < other.start + other.tokens
+                    and other.start < cut.start + cut.tokens
+                ):
+                    raise InvalidRequestError(
+                        f"tokens {cut.start}..{cut.start + cut.tokens} of layer {layer} "
+                        "overlap what has already been pushed, or is being pushed"
+                    )
+
+    def add(self, region: int, cut: Cut) -> None:
+        for layer in cut.layers:
+            self._cuts.setdefault((region, layer), []).append(cut)
 
 
 class Gate:

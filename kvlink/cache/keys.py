@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from kvlink.cache import layout as layouts
 from kvlink.cache import window as windows
-from kvlink.cache.coverage import Coverage, Gate
+from kvlink.cache.coverage import Claims, Coverage, Gate
 from kvlink.cache.holds import Held
 from kvlink.cache.manager import Cache, Side, collide
 from kvlink.cache.plan import gather
@@ -24,13 +24,15 @@ from kvlink.errors import (
     KVLinkError,
     NotFoundError,
 )
-from kvlink.protocol import Consume, Cut
+from kvlink.protocol import Consume, Cut, Piece
 from kvlink.settings import Settings
 from kvlink.timers import Timer, Timers
 from kvlink.values import KeyInfo, Place, Span
 
 _REMEMBERED = 16384  # ended expects, whose layouts late ranks with nothing to send still ask for
 _LISTED = 1000
+_MAX_GROUPS = 64  # sizes of group that read one lease
+_MAX_RANKS = 1 << 16  # of one group
 
 Tell = Callable[[], None]
 
@@ -79,6 +81,8 @@ class Expect(Key):
     def __init__(self, name: str, sides: Sequence[Side], life_s: float, *, shut: bool) -> None:
         super().__init__(name, sides, life_s, shut=shut)
         self.coverage = Coverage()
+        self._stripes = Claims()  # so that no byte counts twice
+        self._shares = Claims()  # so that two pushes cannot each land a part of the same share
         self.nbytes, self.transport = 0, ""
         self.paths: set[str] = set()
         self._open = set(range(len(sides)))  # regions whose tokens the first push will tell
@@ -89,8 +93,11 @@ class Expect(Key):
                 self._fix(index, extent.held_tokens)
         self.coverage.seal()
 
-    def claim(self, index: int, cut: Cut, tokens: Span | None) -> None:
-        """Let one push write `cut`. `tokens` is its whole range, unless it named a part of ours."""
+    def claim(self, index: int, cut: Cut, tokens: Span | None, share: Sequence[Piece] = ()) -> None:
+        """Let one push write `cut`. `tokens` is its whole range, unless it named a part of ours.
+
+        Its first stripe claims its whole `share` too. A refusal claims nothing.
+        """
         start, stop = held = self.sides[index].window.extent.held_tokens
         first, last = span = tokens or held
         if index in self._open:
@@ -106,7 +113,12 @@ class Expect(Key):
             )
         if cut.start < first or cut.start + cut.tokens > last:
             raise InvalidRequestError(f"a stripe runs outside its push's tokens {first}..{last}")
-        self.coverage.claim(index, cut)
+        self._stripes.require_free(index, cut)
+        for piece in share:
+            self._shares.require_free(piece.index, piece.cut)
+        self._stripes.add(index, cut)
+        for piece in share:
+            self._shares.add(piece.index, piece.cut)
         if index in self._open:
             self._fix(index, span)
 
@@ -160,6 +172,8 @@ class Keys:
         self.check_meta(key.meta)
         if key.name in self.live:
             raise InvalidRequestError(f"key {key.name!r} is already live: release it first")
+        if len(self.unended) >= self._settings.max_keys:
+            raise BusyError(f"the daemon is at max_keys ({self._settings.max_keys})")
         for side in key.sides:
             side.check(side.window.extent.held_tokens, written=isinstance(key, Expect))
         if isinstance(key, Expect) and len(key.sides) > 1:
@@ -266,6 +280,10 @@ class Keys:
             return
         if any(rank >= size for rank, size in zip(notice.rank, notice.group, strict=True)):
             raise InvalidRequestError(f"rank {notice.rank} is outside the group {notice.group}")
+        if notice.group[0] * notice.group[1] > _MAX_RANKS:
+            raise InvalidRequestError(f"a group of {notice.group} is over {_MAX_RANKS} ranks")
+        if len(key.readers) >= _MAX_GROUPS and notice.group not in key.readers:
+            raise BusyError(f"groups of {_MAX_GROUPS} sizes already read key {key.name!r}")
         ranks = key.readers.setdefault(notice.group, set())
         ranks.add(notice.rank)
         if len(ranks) == notice.group[0] * notice.group[1]:

@@ -1,5 +1,6 @@
 """From tensors and their axis names to a `Layout`, and what a layout means."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,10 +9,11 @@ import msgspec
 
 from kvlink.errors import InvalidRequestError
 from kvlink.protocol import Layout, Part
-from kvlink.values import Shard, whole_number
+from kvlink.values import MAX_LAYERS, Shard, at_most, whole_number
 
 NAMED_AXES = ("kv", "block", "token", "head")
-_MAX_LAYERS = 1 << 16
+_MAX_AXES = 28  # numpy 1 has 32, and a copy adds its own
+_MAX_PARTS = 64
 
 
 class Form(NamedTuple):
@@ -24,6 +26,7 @@ class Form(NamedTuple):
 
     @classmethod
     def dense(cls, dtype: str, itemsize: int, shape: Sequence[int]) -> "Form":
+        shape = at_most("shape", shape, _MAX_AXES)
         sizes = tuple(whole_number("an entry of shape", size, 1) for size in shape)
         strides = tuple(itemsize * math.prod(sizes[i + 1 :]) for i in range(len(sizes)))
         return cls(dtype, itemsize, sizes, strides)
@@ -37,8 +40,8 @@ def describe(
     shard: Shard | None,
 ) -> Layout:
     """The layout of `layers` layers that each hold tensors of these forms."""
-    if whole_number("layers", layers, 1) > _MAX_LAYERS:
-        raise InvalidRequestError(f"a cache of {layers} layers is over the limit of {_MAX_LAYERS}")
+    if whole_number("layers", layers, 1) > MAX_LAYERS:
+        raise InvalidRequestError(f"a cache of {layers} layers is over the limit of {MAX_LAYERS}")
     names = [axes] * len(forms) if isinstance(axes, str) else axes
     if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
         raise InvalidRequestError(f"axes must be a string or a tuple of them, not {axes!r:.80}")
@@ -46,7 +49,16 @@ def describe(
         raise InvalidRequestError(f"axes names {len(names)} tensors, but a layer has {len(forms)}")
     if not isinstance(shard, Shard | None):
         raise InvalidRequestError(f"shard must be a kvlink.Shard, not {shard!r:.80}")
-    parts = tuple(map(_part, forms, names))
+    return _assemble(tuple(map(_part, forms, names)), layers, block_size, shard)
+
+
+def _assemble(
+    parts: tuple[Part, ...], layers: int, block_size: int | None, shard: Shard | None
+) -> Layout:
+    if len(parts) > _MAX_PARTS:
+        raise InvalidRequestError(f"a layer of {len(parts)} tensors is over the limit {_MAX_PARTS}")
+    for part in parts:
+        _require_tensor(part)
     blocks, tokens, heads = (_common_size(parts, axis) for axis in ("block", "token", "head"))
     assert blocks is not None
     if block_size is not None:
@@ -66,6 +78,17 @@ def describe(
                 f"holds {share} of {shard.heads}"
             )
     return Layout(parts, layer_ids, blocks, block_size, shard)
+
+
+@functools.lru_cache(maxsize=256)
+def require_sound(layout: Layout) -> None:
+    """Refuse a layout from another process that `describe` could not have made.
+
+    Bounds are checked against `blocks` and `block_size`, so the tensors must agree with them.
+    """
+    remade = _assemble(layout.parts, len(layout.layer_ids), layout.block_size, layout.shard)
+    if not layout.layer_ids or layout != remade:
+        raise InvalidRequestError(f"a layout contradicts itself: {layout!s:.300}")
 
 
 def _shard_layers(shard: Shard, entries: int) -> tuple[int, ...]:
@@ -102,16 +125,26 @@ def _part(form: Form, axes: str) -> Part:
         raise InvalidRequestError(f"axes {axes!r} does not fit a tensor of shape {form.shape}")
     if 0 in form.shape:
         raise InvalidRequestError(f"a tensor of shape {form.shape} is empty")
-    reach = form.itemsize
-    for stride, size in sorted(zip(form.strides, form.shape, strict=True)):
-        if size > 1 and stride < reach:
-            raise InvalidRequestError(
-                f"a tensor of shape {form.shape} overlaps itself (byte strides {form.strides})"
-            )
-        reach += stride * (size - 1)
     opaque = iter(range(len(words)))
     names = tuple(word if word in NAMED_AXES else str(next(opaque)) for word in words)
     return Part(form.dtype, form.itemsize, names, form.shape, form.strides)
+
+
+def _require_tensor(part: Part) -> None:
+    if len(part.axes) > _MAX_AXES:
+        raise InvalidRequestError(f"a tensor has up to {_MAX_AXES} axes, not {len(part.axes)}")
+    opaque = [axis for axis in part.axes if axis not in NAMED_AXES]
+    if opaque != list(map(str, range(len(opaque)))):
+        raise InvalidRequestError(f"unknown axes in {part.axes!s:.200}")
+    reach = part.itemsize
+    for stride, size in sorted(zip(part.strides, part.shape, strict=True)):
+        if size > 1 and stride < reach:
+            raise InvalidRequestError(
+                f"a tensor of shape {part.shape} overlaps itself (byte strides {part.strides})"
+            )
+        reach += stride * (size - 1)
+    if reach >= 1 << 62:
+        raise InvalidRequestError(f"a tensor of shape {part.shape} is larger than any memory")
 
 
 class Plane(NamedTuple):

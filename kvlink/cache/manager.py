@@ -11,10 +11,12 @@ from kvlink.cache.holds import Held
 from kvlink.cache.memory import Memory
 from kvlink.cache.walk import Walk, overlap, walk
 from kvlink.cache.window import Window, by_id
-from kvlink.errors import IncompatibleError, InvalidRequestError, NotFoundError
+from kvlink.errors import BusyError, IncompatibleError, InvalidRequestError, NotFoundError
 from kvlink.protocol import Cut, Layout
 from kvlink.settings import Settings
 from kvlink.values import Place, Span
+
+_MAX_CACHES = 1 << 16
 
 
 class Cache(Held):
@@ -105,6 +107,8 @@ class CacheManager:
         return next(self._ids)
 
     def add(self, id: int, layout: Layout, memory: Memory, tag: str) -> Cache:
+        if len(self.caches) >= _MAX_CACHES:
+            raise BusyError(f"the daemon already has {_MAX_CACHES} caches: free some")
         self.caches[id] = cache = Cache(id, layout, memory, tag)
         return cache
 

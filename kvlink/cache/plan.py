@@ -230,6 +230,8 @@ def _inner_shape(part: Part) -> tuple[int, ...]:
 
 
 def _require_alike(src: Layout, dst: Layout) -> None:
+    layouts.require_sound(src)
+    layouts.require_sound(dst)
     ours, theirs = layouts.planes(src, fused=False), layouts.planes(dst, fused=False)
     if len(ours) != len(theirs):
         raise _differ("the number of tensors a layer (kv)", len(ours), len(theirs))
@@ -249,6 +251,8 @@ def _token_spans(source: Extent, into: Extent) -> tuple[Span, Span]:
     src = source.tokens or into.tokens or source.held_tokens
     dst = into.tokens or src
     unit = "blocks" if into.layout.block_size is None else "tokens"
+    if not (0 <= src[0] <= src[1] < 1 << 62 and 0 <= dst[0] <= dst[1] < 1 << 62):
+        raise InvalidRequestError(f"{unit} {src} and {dst} must both run upward from 0 or more")
     if src[1] - src[0] != dst[1] - dst[0]:
         raise InvalidRequestError(
             f"sizes differ: {src[1] - src[0]} {unit} at the source, "

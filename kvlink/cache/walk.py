@@ -15,6 +15,7 @@ from kvlink.cache import layout as layouts
 from kvlink.cache.window import Ints
 from kvlink.errors import InvalidRequestError
 from kvlink.protocol import Cut, Layout
+from kvlink.values import MAX_BLOCKS
 
 _BOX_TOKENS = 1024  # long batch rows are cut here, to bound the runs in a box
 _BATCH_RUNS = 1 << 15  # runs whose addresses exist at one time
@@ -191,6 +192,8 @@ def _token_groups(layout: Layout, cut: Cut) -> list[tuple[int, Ints, Ints]]:
     if not layouts.has_axis(layout, "token"):
         positions = np.arange(cut.start // size, -(-(cut.start + cut.tokens) // size))
         return [(size, positions, np.zeros_like(positions))]
+    if cut.tokens // min(size, cut.other_block_size, _BOX_TOKENS) > MAX_BLOCKS:
+        raise InvalidRequestError(f"{cut.tokens} tokens span over {MAX_BLOCKS} blocks, the limit")
     grids = {(-cut.start % size, size)}
     grids.add((-cut.other_start % cut.other_block_size, cut.other_block_size))
     if min(size, cut.other_block_size) > _BOX_TOKENS:

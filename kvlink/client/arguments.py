@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from kvlink import calls
 from kvlink.errors import InvalidRequestError
-from kvlink.values import Link, Place, Region
+from kvlink.values import MAX_REGIONS, Link, Place, Region, at_most
 
 Peer = Link | str
 Peers = Peer | Sequence[Peer]
@@ -67,4 +67,4 @@ def places(value: Named, count: int = 1) -> calls.Places:
     if isinstance(value, Region | str) or not isinstance(value, Sequence):
         place = _place(value)
         return (place,) * (count if count > 1 and place == Place(place.target) else 1)
-    return tuple(map(_place, value))
+    return tuple(map(_place, at_most("a list of regions", value, MAX_REGIONS)))

@@ -16,7 +16,7 @@ from kvlink.client.readiness import DeviceEvent, Readiness
 from kvlink.client.transfers import Lease, Transfer
 from kvlink.errors import CapacityError, InvalidRequestError
 from kvlink.protocol import Layout
-from kvlink.values import CheckResult, KeyInfo, Link, Shard, whole_number
+from kvlink.values import MAX_LAYERS, CheckResult, KeyInfo, Link, Shard, at_most, whole_number
 
 if TYPE_CHECKING:
     import torch
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 L = TypeVar("L", Lease, Transfer)
 
 _ALLOCATE_S = 600.0
-_MAX_LAYERS = 1 << 16
 
 
 def start(
@@ -94,8 +93,8 @@ class Client:
         from kvlink.cache import devices
         from kvlink.client import tensors
 
-        if (count := whole_number("layers", layers, 1)) > _MAX_LAYERS:
-            raise InvalidRequestError(f"a cache has up to {_MAX_LAYERS} layers, not {count}")
+        if (count := whole_number("layers", layers, 1)) > MAX_LAYERS:
+            raise InvalidRequestError(f"a cache has up to {MAX_LAYERS} layers, not {count}")
         form = tensors.dense_form(shape, dtype)
         if form.strides and form.strides[0] * form.shape[0] >= 1 << 62:
             raise CapacityError(f"cannot allocate tensors of shape {form.shape}")
@@ -137,7 +136,7 @@ class Client:
 
         if not isinstance(tensors, Iterable) or hasattr(tensors, "shape"):
             raise InvalidRequestError("tensors must be a list with one entry a layer")
-        entries = list(tensors)
+        entries = at_most("tensors", tensors, MAX_LAYERS)
         forms, memory = survey(entries)
         layout = layouts.describe(forms, len(entries), axes, block_size, shard)
         call = self._registration(layout, arguments.text("tag", tag), memory)

@@ -73,7 +73,8 @@ class Standalone(Home):
         if answer.error is not None:
             raise errors.rebuild(answer.error.kind, answer.error.text)
         attached = answer.value
-        assert isinstance(attached, calls.Attached)
+        if not isinstance(attached, calls.Attached):
+            raise LinkError(f"{self._endpoint} does not answer as a kvlink daemon does")
         self._token, self._limit = attached.token, attached.max_message_bytes
         self.address = attached.address
         beside = self._endpoint.removeprefix("ipc://") + calls.LIFELINE_SUFFIX

@@ -1,6 +1,7 @@
 """Memory for the caches that a daemon allocates, and for views of them."""
 
 from kvlink import calls
+from kvlink.cache import layout as layouts
 from kvlink.cache import memory as memories
 from kvlink.cache.manager import Cache
 from kvlink.cache.memory import Memory, Segment
@@ -9,6 +10,7 @@ from kvlink.errors import InvalidRequestError
 
 def allocate(cache_id: int, call: calls.Allocate) -> Memory:
     """Blocks."""
+    layouts.require_sound(call.layout)
     offsets, nbytes = memories.pack(call.layout)
     if call.device == "cpu":
         segment = Segment(f"kvlink-{cache_id}", nbytes)
@@ -23,6 +25,7 @@ def allocate(cache_id: int, call: calls.Allocate) -> Memory:
 
 def alias(parent: Cache, call: calls.Alias) -> Memory:
     segment, whole, layout = parent.memory.segment, parent.memory.whole, call.layout
+    layouts.require_sound(layout)
     tensors = len(layout.layer_ids) * len(layout.parts)
     if (segment is None and whole is None) or len(call.offsets) != 8 * tensors:
         raise InvalidRequestError(f"the tensors are not views of cache {parent.id}")

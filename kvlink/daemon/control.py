@@ -151,7 +151,7 @@ class Control:
             return False
         try:
             socket.send_fds(client.lifeline, [id.to_bytes(8, "little")], [memory.segment.fd])
-        except OSError:
+        except (OSError, OverflowError):  # or a negative id, which no allocation of a client has
             return False
         return True
 

@@ -14,11 +14,20 @@ from kvlink.entity.operation import Ask, Operation
 from kvlink.entity.pull import Pull
 from kvlink.entity.push import Push
 from kvlink.entity.transfer import Transfer
-from kvlink.errors import CancelledError, ClosedError, InvalidRequestError, KVLinkError, typed
+from kvlink.errors import (
+    BusyError,
+    CancelledError,
+    ClosedError,
+    InvalidRequestError,
+    KVLinkError,
+    typed,
+)
 from kvlink.values import TransferResult
 
 Send = Callable[[int, Any], None]  # a call's id, and its value or KVLinkError
 Op = TypeVar("Op", bound=Operation)
+
+_MAX_ALLOCATING = 256  # each has a thread
 
 
 class Session:
@@ -27,6 +36,7 @@ class Session:
         self._operations: dict[int, Operation] = {}
         self._keys: dict[int, Key] = {}
         self._caches: set[int] = set()
+        self._allocating = 0
         self._closed: ClosedError | None = None
         self._on_ended: list[Callable[[], None]] = []
 
@@ -133,6 +143,9 @@ class Session:
         self._answer(id, None)
 
     def _allocate(self, id: int, call: calls.Allocate) -> None:
+        if self._allocating >= _MAX_ALLOCATING:
+            raise BusyError(f"the client already has {_MAX_ALLOCATING} allocations running")
+        self._allocating += 1
         cache_id = self._context.caches.new_id()
 
         def work() -> None:
@@ -143,6 +156,9 @@ class Session:
             except Exception as error:
                 with self._context.lock:
                     self._answer(id, typed(error))
+            finally:
+                with self._context.lock:
+                    self._allocating -= 1
 
         self._context.runtime.spawn(work)
 

@@ -1,5 +1,6 @@
 """A link entity: one connection, which does only what its state allows."""
 
+import contextlib
 import math
 from typing import TypeVar
 
@@ -13,6 +14,7 @@ from kvlink.transport.channel import Channel, encoded
 M = TypeVar("M", bound=Message)
 
 UNREADABLE = "Unreadable"  # the one kind of refusal after which the server hangs up
+_REFUSAL_BYTES = 1 << 14
 
 
 class Entity:
@@ -53,6 +55,15 @@ class Entity:
             raise errors.rebuild(message.kind, message.text)
         raise unexpected(self.channel, message, kind)
 
+    def parting_refusal(self) -> InvalidRequestError | None:
+        """After a send broke: a server that cannot read a header says why before it hangs up."""
+        if self.state is State.Send:
+            with contextlib.suppress(KVLinkError):
+                last = protocol.decode(self.channel.receive(_REFUSAL_BYTES, skip=False))
+                if isinstance(last, Refusal) and last.kind == UNREADABLE:
+                    return InvalidRequestError(errors.printable(last.text))
+        return None
+
     def ask(self, request: Message, kind: type[M]) -> M:
         self.step(Event.request)
         self.send(request)
@@ -63,7 +74,12 @@ class Entity:
 
     def answer(self, event: Event, reply: Message) -> None:
         self.step(event)
-        self.send(reply)
+        try:
+            self.send(reply)
+        except InvalidRequestError as error:  # too long, so none of it was sent
+            with self.context.lock:
+                self.context.count(error)
+            self.send(Refusal.of(error))
         self.step(Event.done)
 
     @property

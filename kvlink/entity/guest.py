@@ -1,17 +1,19 @@
 """A link that a peer made to us, and the transfers it is in the middle of."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from kvlink.cache.keys import Expect
 from kvlink.entity.peer import Peer
 from kvlink.entity.stats import Stats
-from kvlink.errors import DeadlineError, KVLinkError, LinkError
+from kvlink.errors import BusyError, DeadlineError, KVLinkError, LinkError
 from kvlink.protocol import Stripe
 from kvlink.transport.channel import Channel
 
 _LATE_STRIPES_S = 10.0  # a failed transfer is remembered this long, to refuse the rest of it
+_MAX_TALLIES = 1 << 16
 
 
 @dataclass(slots=True, eq=False)
@@ -22,7 +24,9 @@ class Tally:
     total_bytes: int
     nbytes: int = 0
     expect: Expect | None = None  # which cannot be covered without the rest of this transfer
+    admitted: bool = False  # a push's whole share has been checked
     failed: KVLinkError | None = None
+    given_up: KVLinkError | None = None
     channels: list[Channel] = field(default_factory=list)  # of its running stripes
 
 
@@ -31,6 +35,7 @@ class Guest:
         self.peer, self.stats = peer, Stats()
         self.on_unused: list[Callable[[], None]] = []  # not empty while it is being unlinked
         self._tallies: dict[int, Tally] = {}
+        self._draining: dict[Channel, int] = {}  # with the transfer of the refused stripe
         peer.on_ended = self._given_up
 
     def tally(self, stripe: Stripe) -> Tally:
@@ -38,9 +43,14 @@ class Guest:
         if tally is None:
             if self.on_unused:
                 raise LinkError("the peer is unlinking")
+            if len(self._tallies) >= _MAX_TALLIES:
+                raise BusyError(f"the link has {_MAX_TALLIES} unfinished or just failed transfers")
             now = self.peer.context.now()
             tally = Tally(stripe.transfer, now, now + stripe.timeout_s, stripe.total_bytes)
             self._tallies[tally.id] = tally
+            if not self.peer.serving:
+                self.peer.serving = True
+                self.peer.listen()
         elif tally.failed:
             raise tally.failed.with_traceback(None)
         return tally
@@ -59,21 +69,39 @@ class Guest:
             tally.failed, tally.deadline = error, self.peer.context.now() + _LATE_STRIPES_S
             self.stats.failed += 1
 
+    @contextlib.contextmanager
+    def draining(self, transfer: int, channel: Channel) -> Iterator[None]:
+        """Read past a refused stripe only while its pusher listens: then it waits for a hang-up."""
+        with self.peer.context.lock:
+            if (tally := self._tallies.get(transfer)) and tally.given_up:
+                channel.interrupt(tally.given_up)
+            self._draining[channel] = transfer
+        try:
+            yield
+        finally:
+            with self.peer.context.lock:
+                del self._draining[channel]
+
     def _given_up(self, transfer: int) -> None:
         error = LinkError(f"{self.peer.address} gave up its transfer")
         if tally := self._tallies.get(transfer):
             self.fail(tally, error)
-            for channel in tally.channels:
-                channel.interrupt(error)
-        else:  # its first stripe may still be on the way
+        elif len(self._tallies) < _MAX_TALLIES:  # its first stripe may still be on the way
             now = self.peer.context.now()
-            self._tallies[transfer] = Tally(transfer, now, now + _LATE_STRIPES_S, 0, failed=error)
+            tally = Tally(transfer, now, now + _LATE_STRIPES_S, 0, failed=error)
+            self._tallies[transfer] = tally
+        else:
+            return
+        tally.given_up = error
+        for channel in tally.channels + [c for c, id in self._draining.items() if id == transfer]:
+            channel.interrupt(error)
 
     def fail_all(self, error: KVLinkError) -> None:
         for tally in list(self._tallies.values()):
             self.fail(tally, error)
 
     def tick(self, now: float) -> None:
+        self.peer.serving = self.peer.serving and bool(self._tallies)
         self.peer.tick(now)
         for tally in [tally for tally in self._tallies.values() if tally.deadline < now]:
             if tally.failed:

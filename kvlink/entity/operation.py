@@ -10,7 +10,7 @@ from kvlink.cache.holds import Hold
 from kvlink.entity.context import Context
 from kvlink.entity.link import Job, Link
 from kvlink.entity.peer import Peer
-from kvlink.errors import DeadlineError, KVLinkError, LinkError, typed
+from kvlink.errors import BusyError, DeadlineError, KVLinkError, LinkError, typed
 
 Reply = Callable[[Any], None]  # takes the result, or a KVLinkError
 FindLinks = Callable[["Operation"], None]  # has the operation use each link that it needs
@@ -132,5 +132,12 @@ class Ask(Operation):
             failures.append(error)
             answered(None)
 
+        most = self.context.settings.max_queued_transfers
         for link in self.links:
-            self.submit(Job(link, "control", talk, answered, refused))
+            if len(link.users) - link.transfers > most:
+                text = f"the link to {link.address} has max_queued_transfers ({most}) requests"
+                failures.append(BusyError(text))
+            else:
+                self.submit(Job(link, "control", talk, answered, refused))
+        if failures:
+            answered(None)

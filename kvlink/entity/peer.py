@@ -41,8 +41,10 @@ class Peer:
         self.its_ways: tuple[str, ...] = ()
         self.layouts: dict[tuple[int, str], Layout] = {}  # of its caches, by id and tag
         self.tickets: dict[int, Callable[[], None]] = {}
+        self.watched: set[tuple[str, int]] = set()  # our keys that it waits on, with its tickets
         self.error: KVLinkError | None = None  # why it ended
         self.said_bye = False
+        self.serving = False  # transfers of its, which it may give up at any moment
         self.on_lost: Callable[[KVLinkError], None] | None = None
         self.on_ended: Callable[[int], None] | None = None
         self._heard = self._next_beat = context.now()
@@ -57,9 +59,9 @@ class Peer:
         self.tick(self._heard)
 
     def listen(self) -> None:
-        """Hear tickets as they come. Without any, words wait for the next beat."""
+        """Hear words as they come while one may be urgent. Else they wait for the next beat."""
         if self.pulse is not None:
-            readable = bool(self.tickets)
+            readable = bool(self.tickets) or self.serving
             self.context.runtime.watch(self.pulse.channel, self._woken, readable=readable)
 
     def _woken(self) -> None:

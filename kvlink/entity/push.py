@@ -10,9 +10,9 @@ from kvlink.entity.operation import Ask, FindLinks
 from kvlink.entity.peer import Peer
 from kvlink.entity.remote import Leg, Remote
 from kvlink.entity.transfer import require_pairs
-from kvlink.errors import IncompatibleError, InvalidRequestError, KVLinkError
+from kvlink.errors import IncompatibleError, InvalidRequestError, KVLinkError, LinkError
 from kvlink.fsm import Event
-from kvlink.protocol import Abandon, Described, Done, Landed, Refusal, Write
+from kvlink.protocol import Abandon, Described, Done, Landed, Piece, Refusal, Write
 from kvlink.values import Place, Span
 
 _HANG_UP_S = 1.25  # longer than a server outwaits our deadline
@@ -29,6 +29,7 @@ class Push(Remote):
         self.context.keys.check_meta(meta)
         self.meta = meta
         self._spans: dict[tuple[Leg, int], Span] = {}
+        self._shares: dict[Leg, list[Piece]] = {}
         self.connect(find, sources, targets)
 
     def known(self, leg: Leg) -> bool:
@@ -66,6 +67,8 @@ class Push(Remote):
                 for move in plan.moves:
                     self.assign(leg, index, move)
                     self.coverage.need_cut(move.src)
+                    piece = Piece(self.places[index], index, move.dst)
+                    self._shares.setdefault(leg, []).append(piece)
                 if index == 0:
                     self.count_tokens(side, plan.src_tokens)
             told = [leg for leg in self.legs if leg.described and leg.described.extents]
@@ -82,11 +85,21 @@ class Push(Remote):
         side, stripe = self.sides[index], self.stripe(leg, index, move.dst)
         tokens = self._spans[leg, index] if stripe.place.tokens is None else None
         walk, ways = side.walk(move.src), peer.its_ways if bulk else ()
+        told = leg.landed_bytes or move.nbytes == leg.total_bytes
+        share = () if told else tuple(self._shares[leg])
         entity.step(Event.request)
-        confirm = flow.give(
-            entity, side, move.src, walk, ways, lambda data: Write(stripe, data, tokens, self.meta)
-        )
-        entity.send(confirm)
+        try:
+            confirm = flow.give(
+                entity,
+                side,
+                move.src,
+                walk,
+                ways,
+                lambda data: Write(stripe, data, tokens, self.meta, share),
+            )
+            entity.send(confirm)
+        except LinkError as error:
+            raise entity.parting_refusal() or error from None
         entity.step(Event.wait)
         path = entity.receive(Landed).path
         entity.step(Event.done)

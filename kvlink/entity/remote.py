@@ -121,6 +121,8 @@ class Remote(Transfer):
         assert peer is not None
         if peer.error is not None:
             raise peer.error
+        if not described.live and not (self.writes and self.key):
+            raise LinkError(f"{peer.address} described an expect, which was not asked for")
         if len(described.extents) != len(self.places) and (described.live or described.extents):
             raise LinkError(f"{peer.address} described other regions than were asked for")
         leg.asking, leg.described = False, described

@@ -1,9 +1,12 @@
 """What a serving entity does with each request. It starts in Receive, and ends Idle or raises."""
 
+import itertools
+from collections.abc import Sequence
+
 from kvlink import errors
 from kvlink.cache.holds import Held, Hold
 from kvlink.cache.keys import Expect, Key, Lease
-from kvlink.cache.manager import Side
+from kvlink.cache.manager import Side, collide
 from kvlink.cache.walk import Walk
 from kvlink.entity import choice, flow
 from kvlink.entity.context import Context
@@ -23,6 +26,7 @@ from kvlink.protocol import (
     Extent,
     Landed,
     Message,
+    Piece,
     Ping,
     Pong,
     Read,
@@ -171,11 +175,11 @@ class _Access:
 
     def _failed(self, error: KVLinkError) -> None:
         with self._context.lock:
+            if self._hold is not None:  # first, or the expect's end would cut off our refusal
+                self._hold.drop()
             if self._tally is not None:
                 self._tally.channels.remove(self._entity.channel)
                 self._guest.fail(self._tally, error)
-            if self._hold is not None:
-                self._hold.drop()
 
     def _moved(self, nbytes: int) -> None:
         assert self._hold is not None and self._tally is not None
@@ -245,8 +249,9 @@ class _Access:
     def _refuse_write(self, request: Write, error: KVLinkError) -> None:
         self._failed(error)
         if request.data.offer is None:
-            self._entity.channel.skip(request.data.nbytes)
-            self._entity.receive(Confirm)
+            with self._guest.draining(self._stripe.transfer, self._entity.channel):
+                self._entity.channel.skip(request.data.nbytes)
+                self._entity.receive(Confirm)
         _refuse(self._entity, error)
 
     def _claim(self, request: Write, walk: Walk) -> None:
@@ -254,9 +259,24 @@ class _Access:
             raise InvalidRequestError(
                 f"sizes differ: {request.data.nbytes} bytes pushed, {walk.nbytes} planned"
             )
-        if isinstance(key := self._key, Expect):
-            assert self._tally is not None
-            with self._context.lock:
-                self._context.keys.check_meta(request.meta)
-                key.claim(self._stripe.index, self._stripe.cut, request.tokens)
-                self._tally.expect = key
+        context, stripe, tally = self._context, self._stripe, self._tally
+        assert tally is not None
+        with context.lock:
+            own = Piece(stripe.place, stripe.index, stripe.cut)
+            share = () if tally.admitted else request.share or (own,)
+            if isinstance(key := self._key, Expect):
+                context.keys.check_meta(request.meta)
+                key.claim(stripe.index, stripe.cut, request.tokens, share)
+                tally.expect = key
+            elif len(share) > 1:
+                self._require_apart(share)
+            tally.admitted = True
+
+    def _require_apart(self, share: Sequence[Piece]) -> None:
+        """Only we can tell, because two of our caches may alias each other."""
+        sides = [(piece, self._context.caches.side(piece.place)) for piece in share]
+        for piece, side in sides:
+            side.admit(piece.cut, written=True)
+        for (a, a_side), (b, b_side) in itertools.combinations(sides, 2):
+            if collide(a_side, a.cut, b_side, b.cut):
+                raise InvalidRequestError(f"destination regions {a.index} and {b.index} overlap")

@@ -9,12 +9,14 @@ import contextlib
 import ctypes
 import fcntl
 import hashlib
+import math
 import os
 import threading
 import weakref
 
 import numpy as np
 
+from kvlink.cache import layout as layouts
 from kvlink.cache import window as windows
 from kvlink.cache.memory import Mapped, Memory, base_table, fits
 from kvlink.cache.walk import Batch, Walk, walk
@@ -172,8 +174,24 @@ class _Process(End):
         return None
 
 
+def _cut_bytes(layout: Layout, cut: Cut) -> int:
+    size = layout.block_size or 1
+    blocks = -(-(cut.start + cut.tokens) // size) - cut.start // size
+    taken = {"block": 1, "token": cut.tokens}
+    if not layouts.has_axis(layout, "token"):
+        taken = {"block": blocks}
+    if layouts.has_axis(layout, "head"):
+        taken["head"] = cut.heads
+    return len(cut.layers) * sum(
+        part.itemsize * math.prod(map(taken.get, part.axes, part.shape)) for part in layout.parts
+    )
+
+
 def _offered_walk(offered: Offer, shift: int, target: Walk) -> Walk:
     layout, cut = offered.layout, offered.cut
+    layouts.require_sound(layout)
+    if _cut_bytes(layout, cut) != target.nbytes:  # first, as a walk takes memory in proportion
+        raise InvalidRequestError("the offer does not match what was planned")
     if len(offered.bases) != np.int64().itemsize * len(layout.layer_ids) * len(layout.parts):
         raise InvalidRequestError("the offer does not give an address for each tensor")
     window = windows.by_id(layout, Place(0, offered.blocks), len(offered.blocks))
