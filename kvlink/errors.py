@@ -30,7 +30,7 @@ class LinkError(KVLinkError):
 
 
 class AuthError(KVLinkError):
-    """One end did not prove the secret."""
+    """One end did not prove the secret, or TLS refused it."""
 
 
 class DeadlineError(KVLinkError):
