@@ -13,6 +13,7 @@ from kvlink.protocol import Stripe
 from kvlink.transport.channel import Channel
 
 _LATE_STRIPES_S = 10.0  # a failed transfer is remembered this long, to refuse the rest of it
+_ABANDON_S = 1.5
 _MAX_TALLIES = 1 << 16
 
 
@@ -85,6 +86,9 @@ class Guest:
     def _given_up(self, transfer: int) -> None:
         error = LinkError(f"{self.peer.address} gave up its transfer")
         if tally := self._tallies.get(transfer):
+            context, expect, tally.expect = self.peer.context, tally.expect, None
+            if expect is not None:  # an Abandon follows with the cause, unless it is lost
+                context.after(_ABANDON_S, lambda: context.keys.close(expect, error))
             self.fail(tally, error)
         elif len(self._tallies) < _MAX_TALLIES:  # its first stripe may still be on the way
             now = self.peer.context.now()
