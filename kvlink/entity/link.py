@@ -56,6 +56,10 @@ class _Queue:
     running: int = 0
     dialing: int = 0
 
+    def lacks(self, most: int) -> int:
+        """The connections that it could use, less those that are being dialled for it."""
+        return min(len(self.jobs), most - self.running) - self.dialing
+
 
 class Link:
     def __init__(
@@ -106,7 +110,8 @@ class Link:
         peer, most = self.peer, self.context.settings.connections
         if peer is None:
             return
-        for queue in self._queues.values():
+        queues = self._queues.values()  # one lane's surplus dial will serve another
+        for queue in queues:
             while queue.jobs and queue.running < most:
                 if self._idle:
                     job = queue.jobs.popitem(last=False)[0]
@@ -117,7 +122,7 @@ class Link:
                         self._mine.append(job)
                     else:
                         self.context.runtime.spawn(functools.partial(self._work, peer, job))
-                elif queue.dialing < min(len(queue.jobs), most - queue.running):
+                elif queue.lacks(most) > 0 and sum(q.lacks(most) for q in queues) > 0:
                     queue.dialing += 1
                     self.context.runtime.spawn(functools.partial(self._grow, peer, queue))
                 else:
