@@ -27,11 +27,12 @@ def test_silence_in_any_phase_is_a_deadline_error_and_drops_the_holds(any_pair, 
         if phase not in GREETING:
             peer = asker.link(peer, transport=pair.transport)
         at(relay, getattr(protocol, phase), relay.pause)
+        # Keys outlast their transfers, because a paused relay still passes on a hang-up.
         if verb == "pull":
-            keys.append(server.publish(phase, src.region([block]), ttl_s=1.5))
+            keys.append(server.publish(phase, src.region([block]), ttl_s=2.5))
             transfers.append(asker.pull(peer, phase, dst.region([block]), timeout_s=1.5))
         else:
-            keys.append(server.expect(phase, dst.region([block]), timeout_s=1.5))
+            keys.append(server.expect(phase, dst.region([block]), timeout_s=2.5))
             transfers.append(asker.push(peer, src.region([block]), phase, timeout_s=1.5))
         relay.wait_stalled()
     for transfer in transfers:
