@@ -21,6 +21,7 @@ SMALL_BYTES = 32 << 10  # four blocks
 TIMEOUT_S = 2.0
 STUCK_S = 20.0  # well past the timeout and the longest fault
 WATCH_S = 3.0  # how long a failed transfer's blocks are watched for late writes
+REVIEW_S = 0.2
 WINDOW = 3  # requests under way between two clients
 
 _EXCUSED = (
@@ -43,7 +44,7 @@ class Job:
     request: int
     tokens: int
     blocks: list[int]
-    started: float = dataclasses.field(default_factory=time.monotonic)
+    age_s: float = 0.0  # counted in reviews, so time without a core is left out
 
     def __str__(self):
         return f"{self.kind} of request {self.request} ({self.tokens} tokens) with {self.peer}"
@@ -111,7 +112,7 @@ class Engine:
                 if self.name[0] == "p" and self.phase[0] % 2 and not self.closed:
                     self._offer()
                 if time.monotonic() > due:
-                    due = time.monotonic() + 0.2
+                    due = time.monotonic() + REVIEW_S
                     self._review()
             except kvlink.ClosedError:
                 self.closed = True
@@ -213,7 +214,8 @@ class Engine:
     def _review(self):
         now, phase = time.monotonic(), self.phase[0]
         for handle, job in self.jobs.items():
-            if now - job.started > STUCK_S and not handle.done():
+            job.age_s += REVIEW_S
+            if job.age_s > STUCK_S and not handle.done():
                 self.violation("stuck handle", f"{job} has not ended in {STUCK_S:g} s")
         while self.watched and self.watched[0][0] < now:
             self.pool.check_poison(blocks := self.watched.popleft()[1])

@@ -1,7 +1,6 @@
 """The faults. Each is a generator that yields the seconds to wait before its next step."""
 
 import signal
-import time
 
 from tests.chaos import network
 from tests.chaos.engine import CLIENTS, STUCK_S
@@ -14,8 +13,9 @@ SURVIVORS = ["p0", "d0", "p0a", "p1a", "d0a", "d1a"]
 def _end(number, wanted):
     def fault(fleet, name, seconds):
         fleet.signal(name, number)
-        deadline = time.monotonic() + STUCK_S
-        while (code := fleet.exit_code(name)) is None and time.monotonic() < deadline:
+        for _ in range(int(STUCK_S / 0.02)):
+            if (code := fleet.exit_code(name)) is not None:
+                break
             yield 0.02
         if code not in (wanted, -number):  # it may not have set its handlers yet
             fleet.violations.append(f"bad exit: {name} gave {code} after {number.name}")

@@ -25,6 +25,7 @@ class Run:
         self.seed, self.transfers, self.faults = seed, transfers, faults
         self.fleet, self.active = Fleet(seed, sabotage), {}
         self.counts, self.usage, self.started = self.fleet.counts, {}, time.monotonic()
+        self.stepped, self.running_s, self.longest_stall_s = self.started, 0.0, 0.0
 
     def perform(self):
         fleet = self.fleet
@@ -45,6 +46,7 @@ class Run:
         finally:
             fleet.close()
         report = {"seed": self.seed, "seconds": round(time.monotonic() - self.started, 1)}
+        report["longest_stall_s"] = round(self.longest_stall_s, 1)
         for name, count in sorted(self.counts.items()):
             group, _, item = name.rpartition("/")
             (report.setdefault(group, {}) if group else report)[item] = count
@@ -59,6 +61,10 @@ class Run:
     def _step(self):
         fleet = self.fleet
         fleet.listen(0.02)
+        now = time.monotonic()
+        self.longest_stall_s = max(self.longest_stall_s, now - self.stepped)
+        self.running_s += min(now - self.stepped, 0.1)  # time without a core is nobody's fault
+        self.stepped = now
         for target, (due, fault) in list(self.active.items()):
             if time.monotonic() >= due:
                 if (wait_s := next(fault, None)) is None:
@@ -73,9 +79,9 @@ class Run:
 
     def _until(self, complaints, patience_s=PATIENCE_S):
         """Go on until there are no complaints. Those that last are violations."""
-        deadline = time.monotonic() + patience_s
+        deadline = self.running_s + patience_s
         while found := complaints():
-            if time.monotonic() > deadline:
+            if self.running_s > deadline:
                 self.fleet.violations += found
             self._step()
 

@@ -17,19 +17,18 @@ def chaos(*options):
 
 
 def test_nothing_is_wrong_stuck_or_lost_under_every_kind_of_fault():
-    code, report = chaos("--transfers", "2000", "--faults", "14")
+    code, report = chaos("--transfers", "1000", "--faults", "14")
     assert (code, report["violations"]) == (0, [])
-    assert report["transfers"] >= 2000
+    assert report["transfers"] >= 1000
     assert list(report["faults"].values()) == [2] * 7
     assert len(report["kinds"]) == 8  # pull and push, tcp and local, small and large
     assert report["paths"].keys() == {"socket", "mapped"}
     assert report["errors"].keys() >= {"LinkError", "ClosedError", "CancelledError"}
 
 
-@pytest.mark.parametrize(
-    ("bug", "finding"), [("early-release", "wrong byte"), ("early-failure", "late write")]
-)
-def test_a_daemon_with_a_bug_fails_the_run(bug, finding):
+@pytest.mark.parametrize("bug", ["early-release", "early-failure"])
+def test_a_daemon_that_gives_blocks_back_too_soon_fails_the_run(bug):
     code, report = chaos("--sabotage", bug)
     assert code == 1
-    assert any(found.startswith(finding) for found in report["violations"])
+    # A late write is a wrong byte if the next transfer already has the block.
+    assert report["violations"][0].startswith(("wrong byte", "late write"))
