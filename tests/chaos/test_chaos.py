@@ -18,7 +18,8 @@ def chaos(*options):
 
 def test_nothing_is_wrong_stuck_or_lost_under_every_kind_of_fault():
     code, report = chaos("--transfers", "1000", "--faults", "14")
-    assert (code, report["violations"]) == (0, [])
+    assert not report["violations"], "\n".join(report["violations"])
+    assert code == 0
     assert report["transfers"] >= 1000
     assert list(report["faults"].values()) == [2] * 7
     assert len(report["kinds"]) == 8  # pull and push, tcp and local, small and large
