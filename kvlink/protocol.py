@@ -137,7 +137,7 @@ class Stripe(Value, frozen=True):
 class Piece(Value, frozen=True):
     """All that a push writes to one region, before it is cut into stripes."""
 
-    place: Place
+    place: Place | None  # None: that of the stripe which brings it
     index: Index
     cut: Cut
 
@@ -276,7 +276,8 @@ class Write(Message, frozen=True, tag=24):
     data: Data
     tokens: Span | None  # the range that an expect with none of its own takes on
     meta: bytes
-    share: tuple[Piece, ...] = ()  # the whole push, on its first stripes if it has several
+    # The whole push, on its first stripes if it has several.
+    share: Annotated[tuple[Piece, ...], Meta(max_length=MAX_REGIONS)] = ()
 
 
 class Landed(Message, frozen=True, tag=25):

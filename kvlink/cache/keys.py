@@ -14,7 +14,8 @@ from kvlink.cache import layout as layouts
 from kvlink.cache import window as windows
 from kvlink.cache.coverage import Claims, Coverage, Gate
 from kvlink.cache.holds import Held
-from kvlink.cache.manager import Cache, Side, collide
+from kvlink.cache.manager import Cache, Side
+from kvlink.cache.overlaps import require_apart
 from kvlink.cache.plan import gather
 from kvlink.errors import (
     BusyError,
@@ -113,6 +114,8 @@ class Expect(Key):
             )
         if cut.start < first or cut.start + cut.tokens > last:
             raise InvalidRequestError(f"a stripe runs outside its push's tokens {first}..{last}")
+        if len({piece.index for piece in share if piece.index < len(self.sides)}) < len(share):
+            raise InvalidRequestError("a push's share names a region twice, or one too many")
         self._stripes.require_free(index, cut)
         for piece in share:
             self._shares.require_free(piece.index, piece.cut)
@@ -138,9 +141,7 @@ def _require_apart(sides: Sequence[Side]) -> None:
         for index, side in enumerate(sides)
         for move in gather((side.window.extent,), side.window.extent).moves
     ]
-    for (i, a, a_cut), (j, b, b_cut) in itertools.combinations(wholes, 2):
-        if collide(a, a_cut, b, b_cut):
-            raise InvalidRequestError(f"destination regions {i} and {j} overlap")
+    require_apart(wholes)
 
 
 class Keys:

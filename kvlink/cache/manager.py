@@ -9,7 +9,7 @@ import numpy as np
 from kvlink.cache import layout as layouts
 from kvlink.cache.holds import Held
 from kvlink.cache.memory import Memory
-from kvlink.cache.walk import Walk, overlap, walk
+from kvlink.cache.walk import Walk, walk
 from kvlink.cache.window import Window, by_id
 from kvlink.errors import BusyError, IncompatibleError, InvalidRequestError, NotFoundError
 from kvlink.protocol import Cut, Layout
@@ -76,24 +76,6 @@ class Side(NamedTuple):
                         f"layers {both} of cache {self.cache.id} are the same tensor, "
                         "so a destination can name only one of them"
                     )
-
-
-def collide(a: Side, a_cut: Cut, b: Side, b_cut: Cut) -> bool:
-    """Whether two cuts share memory. Caches may alias each other."""
-    if a.cache is b.cache:
-        if not np.isin(a.window.table, b.window.table).any():
-            return False
-    elif a.cache.memory.device != b.cache.memory.device or not _tensors_meet(a.cache, b.cache):
-        return False
-    return overlap(a.walk(a_cut), b.walk(b_cut))
-
-
-def _tensors_meet(a: Cache, b: Cache) -> bool:
-    (a_start, a_stop), (b_start, b_stop) = (
-        (bases.ravel(), (bases + [layouts.reach(part) for part in cache.layout.parts]).ravel())
-        for cache, bases in ((a, a.memory.bases), (b, b.memory.bases))
-    )
-    return bool(np.any((a_start[:, None] < b_stop) & (b_start < a_stop[:, None])))
 
 
 class CacheManager:

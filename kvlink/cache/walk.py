@@ -206,15 +206,3 @@ def _token_groups(layout: Layout, cut: Cut) -> list[tuple[int, Ints, Ints]]:
         (length, positions[lengths == length], slots[lengths == length])
         for length in np.unique(lengths).tolist()
     ]
-
-
-def overlap(first: Walk, second: Walk) -> bool:
-    """Whether two walks in one address space touch the same byte."""
-    ours = np.concatenate(list(first.vectors()))
-    ours = ours[np.argsort(ours[:, 0])]
-    ends = np.maximum.accumulate(ours[:, 0] + ours[:, 1])
-    for theirs in second.vectors():
-        before = np.searchsorted(ours[:, 0], theirs[:, 0] + theirs[:, 1])
-        if np.any((before > 0) & (ends[before - 1] > theirs[:, 0])):
-            return True
-    return False

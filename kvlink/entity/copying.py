@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from kvlink.cache import plan as plans
-from kvlink.cache.manager import Side, collide
+from kvlink.cache.manager import Side
+from kvlink.cache.overlaps import require_apart
 from kvlink.entity.context import Context
-from kvlink.entity.transfer import Task, Transfer, require_apart, require_pairs
-from kvlink.errors import BusyError, InvalidRequestError, KVLinkError, typed
+from kvlink.entity.transfer import Task, Transfer, require_pairs
+from kvlink.errors import BusyError, KVLinkError, typed
 from kvlink.transport.copy import copy
 from kvlink.transport.staging import Span
 from kvlink.values import Place
@@ -55,11 +56,10 @@ class Copy(Transfer):
         for index, pair in enumerate(zip(self._sources, self._targets, strict=True)):
             self._plan(index, *pair)
         self.coverage.seal()
-        require_apart(self._targets, self._tasks)
-        for i, read in self._tasks:
-            for j, written in self._tasks:
-                if collide(self._sources[i], read.src, self._targets[j], written.dst):
-                    raise InvalidRequestError("the source and the destination of a copy overlap")
+        require_apart(
+            [(index, self._targets[index], move.dst) for index, move in self._tasks],
+            [(index, self._sources[index], move.src) for index, move in self._tasks],
+        )
         self.advance()
 
     def _plan(self, index: int, source: Side, target: Side) -> None:

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from kvlink.cache import plan as plans
+from kvlink.cache.overlaps import require_apart
 from kvlink.entity import flow
 from kvlink.entity.entity import Entity
 from kvlink.entity.link import Job, Link
 from kvlink.entity.operation import FindLinks
 from kvlink.entity.peer import Peer
 from kvlink.entity.remote import Leg, Remote
-from kvlink.entity.transfer import require_apart, require_pairs
+from kvlink.entity.transfer import require_pairs
 from kvlink.errors import DeadlineError, KVLinkError, LinkError, NotFoundError
 from kvlink.fsm import Event
 from kvlink.protocol import Consume, Data, Describe, Described, Done, Read
@@ -40,7 +41,9 @@ class Pull(Remote):
                 self.assign(self.legs[move.peer], index, move)
             if index == 0:
                 self.count_tokens(side, plan.dst_tokens)
-        require_apart(self.sides, [task for leg in self.legs for task in leg.waiting])
+        require_apart(
+            [(i, self.sides[i], move.dst) for leg in self.legs for i, move in leg.waiting]
+        )
         self.coverage.seal()
         for leg in reversed(self.legs):
             self.meta = (leg.described and leg.described.meta) or self.meta

@@ -67,7 +67,7 @@ class Push(Remote):
                 for move in plan.moves:
                     self.assign(leg, index, move)
                     self.coverage.need_cut(move.src)
-                    piece = Piece(self.places[index], index, move.dst)
+                    piece = Piece(None if self.key else self.places[index], index, move.dst)
                     self._shares.setdefault(leg, []).append(piece)
                 if index == 0:
                     self.count_tokens(side, plan.src_tokens)
@@ -86,7 +86,8 @@ class Push(Remote):
         tokens = self._spans[leg, index] if stripe.place.tokens is None else None
         walk, ways = side.walk(move.src), peer.its_ways if bulk else ()
         told = leg.landed_bytes or move.nbytes == leg.total_bytes
-        share = () if told else tuple(self._shares[leg])
+        pieces = () if told else self._shares[leg]
+        share = tuple(Piece(None, index, p.cut) if p.index == index else p for p in pieces)
         entity.step(Event.request)
         try:
             confirm = flow.give(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvlink.cache import window as windows
-from kvlink.cache.manager import collide
+from kvlink.cache.overlaps import require_apart
 from kvlink.cache.plan import Move
 from kvlink.entity.entity import Entity
 from kvlink.entity.link import Job, Lane, Link
@@ -161,8 +161,7 @@ class Remote(Transfer):
             theirs = context.keys.side(context.keys.get(self.key), index, place)
         ours = self.sides[index]
         source, target = (ours, theirs) if self.writes else (theirs, ours)
-        if collide(source, move.src, target, move.dst):
-            raise InvalidRequestError("the peer is this daemon, and the two regions overlap")
+        require_apart([(index, target, move.dst)], [(index, source, move.src)])
 
     def broke(self, leg: Leg, error: KVLinkError) -> None:
         self.fail(error)

@@ -1,12 +1,12 @@
 """What a serving entity does with each request. It starts in Receive, and ends Idle or raises."""
 
-import itertools
 from collections.abc import Sequence
 
 from kvlink import errors
 from kvlink.cache.holds import Held, Hold
 from kvlink.cache.keys import Expect, Key, Lease
-from kvlink.cache.manager import Side, collide
+from kvlink.cache.manager import Side
+from kvlink.cache.overlaps import require_apart
 from kvlink.cache.walk import Walk
 from kvlink.entity import choice, flow
 from kvlink.entity.context import Context
@@ -262,7 +262,7 @@ class _Access:
         context, stripe, tally = self._context, self._stripe, self._tally
         assert tally is not None
         with context.lock:
-            own = Piece(stripe.place, stripe.index, stripe.cut)
+            own = Piece(None, stripe.index, stripe.cut)
             share = () if tally.admitted else request.share or (own,)
             if isinstance(key := self._key, Expect):
                 context.keys.check_meta(request.meta)
@@ -274,9 +274,8 @@ class _Access:
 
     def _require_apart(self, share: Sequence[Piece]) -> None:
         """Only we can tell, because two of our caches may alias each other."""
-        sides = [(piece, self._context.caches.side(piece.place)) for piece in share]
-        for piece, side in sides:
-            side.admit(piece.cut, written=True)
-        for (a, a_side), (b, b_side) in itertools.combinations(sides, 2):
-            if collide(a_side, a.cut, b_side, b.cut):
-                raise InvalidRequestError(f"destination regions {a.index} and {b.index} overlap")
+        caches, own = self._context.caches, self._stripe.place
+        uses = [(piece.index, caches.side(piece.place or own), piece.cut) for piece in share]
+        for _, side, cut in uses:
+            side.admit(cut, written=True)
+        require_apart(uses)

@@ -1,10 +1,9 @@
 """What a pull, a push and a copy have in common: holds on our caches, layers, and the result."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 
 from kvlink.cache.coverage import Coverage, Gate
-from kvlink.cache.manager import Side, collide
+from kvlink.cache.manager import Side
 from kvlink.cache.plan import Move
 from kvlink.entity.context import Context
 from kvlink.entity.operation import Operation, Reply
@@ -54,11 +53,3 @@ def require_pairs(sources: Sequence[Place], targets: Sequence[Place]) -> None:
             f"regions pair by position, but there are {len(sources)} sources "
             f"and {len(targets)} destinations"
         )
-
-
-def require_apart(targets: Sequence[Side], tasks: Sequence[Task]) -> None:
-    """Refuse destination regions that share memory."""
-    if len(targets) > 1:
-        for (i, a), (j, b) in itertools.combinations(tasks, 2):
-            if i != j and collide(targets[i], a.dst, targets[j], b.dst):
-                raise InvalidRequestError(f"destination regions {i} and {j} overlap")

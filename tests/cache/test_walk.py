@@ -1,7 +1,10 @@
+import contextlib
+
 import pytest
 
 from kvlink.cache import plan as plans
-from kvlink.cache.manager import collide
+from kvlink.cache.overlaps import require_apart
+from kvlink.errors import InvalidRequestError
 from tests.support.kv import Spec
 from tests.support.offline import Offline, runs
 
@@ -75,4 +78,7 @@ def test_two_regions_collide_only_where_they_share_bytes(aliased, other, shared)
     kv = world.add()
     a = world.side(kv, [2], 4, [0])
     b = world.side(world.add(tensors=kv.tensors) if aliased else kv, *other)
-    assert collide(a, cut_of(a), b, cut_of(b)) is shared
+    with (
+        pytest.raises(InvalidRequestError, match="overlap") if shared else contextlib.nullcontext()
+    ):
+        require_apart([(0, a, cut_of(a)), (1, b, cut_of(b))])

@@ -88,3 +88,35 @@ def test_a_forked_child_gets_closed_error_from_its_parents_client(fleet):
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("verb", ["pull", "push", "expect"])
+def test_the_most_regions_move_and_one_overlap_among_them_is_found(fleet, verb):
+    p, d, count = fleet.node(), fleet.node(), 4096
+    values, landed = torch.arange(count * 4).view(count, 4), torch.zeros(count, 4, dtype=torch.long)
+    src, dst = p.register([values]), d.register([landed])
+    sources, targets = ([cache.region([i]) for i in range(count)] for cache in (src, dst))
+
+    def move(into):
+        if verb == "pull":
+            return d.pull(p.address, sources, into, timeout_s=100).result()
+        if verb == "push":
+            return p.push(d.address, sources, into, timeout_s=100).result()
+        expect = d.expect("k", into, timeout_s=100)
+        if not expect.done():
+            p.push(d.address, sources, "k", timeout_s=100).result()
+        return expect.result()
+
+    with pytest.raises(kvlink.InvalidRequestError, match="regions 7 and 4095 overlap"):
+        move([*targets[:-1], targets[7]])
+    assert not landed.any()
+    move(targets)
+    assert torch.equal(landed, values)
+
+
+def test_a_push_by_id_of_the_most_blocks_fits_in_a_message(fleet):
+    p, d, blocks = fleet.node(), fleet.node(), range(1 << 20)
+    values = torch.arange(1 << 20, dtype=torch.int32).view(-1, 1)
+    src, dst = p.register([values]), d.register([torch.zeros_like(values)])
+    p.push(d.address, src.region(blocks), dst.region(blocks)).result(WAIT_S)
+    assert torch.equal(dst.tensors[0], values)
