@@ -54,7 +54,13 @@ def rebuild(kind: str, text: str) -> KVLinkError:
 
 
 def typed(error: Exception) -> KVLinkError:
-    """Any exception as the error that a handle reports."""
+    """Any exception as the error that a handle reports.
+
+    Errors are kept, and a traceback would keep its frames, with the memory that they map. So only
+    that of a bug stays.
+    """
+    if isinstance(error, KVLinkError | MemoryError | OSError):
+        error.__traceback__ = error.__context__ = None
     if isinstance(error, KVLinkError):
         return error
     wrapped: KVLinkError

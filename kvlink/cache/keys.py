@@ -3,6 +3,7 @@
 A key is closed first (nobody new can use it), and ends when its last hold has dropped.
 """
 
+import functools
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
@@ -25,12 +26,12 @@ from kvlink.errors import (
     KVLinkError,
     NotFoundError,
 )
-from kvlink.protocol import Consume, Cut, Piece
+from kvlink.protocol import Consume, Cut, Extent, Layout, Piece
 from kvlink.settings import Settings
 from kvlink.timers import Timer, Timers
 from kvlink.values import KeyInfo, Place, Span
 
-_REMEMBERED = 16384  # ended expects, whose layouts late ranks with nothing to send still ask for
+_REMEMBERED = 8192  # ended expects, whose layouts late ranks with nothing to send still ask for
 _LISTED = 1000
 _MAX_GROUPS = 64  # sizes of group that read one lease
 _MAX_RANKS = 1 << 16  # of one group
@@ -144,12 +145,18 @@ def _require_apart(sides: Sequence[Side]) -> None:
     require_apart(wholes)
 
 
+@functools.lru_cache(maxsize=256)
+def _outline(regions: tuple[tuple[Layout, bool], ...]) -> tuple[Extent, ...]:
+    """Each region's layout, and whether it took no layers. Like expects share one outline."""
+    return tuple(Extent(layout, None, () if none else None, (0, 0), ()) for layout, none in regions)
+
+
 class Keys:
     def __init__(self, settings: Settings, timers: Timers) -> None:
         self._settings, self._timers = settings, timers
         self._serials = itertools.count(1)
         self._watchers: dict[str, dict[object, tuple[Tell, Timer]]] = {}
-        self._ended: OrderedDict[str, list[windows.Window]] = OrderedDict()
+        self._ended: OrderedDict[str, tuple[Extent, ...]] = OrderedDict()
         self._unfinished: deque[int] = deque(maxlen=_REMEMBERED)  # serials that expired unready
         self.live: dict[str, Key] = {}
         self.unended: dict[Key, None] = {}  # the live ones, and closed ones that are still held
@@ -246,8 +253,8 @@ class Keys:
             raise InvalidRequestError(f"key {name!r} is published, and expects no push")
         return key
 
-    def last_expected(self, name: str) -> list[windows.Window]:
-        return self._ended.get(name, [])
+    def last_expected(self, name: str) -> tuple[Extent, ...]:
+        return self._ended.get(name, ())
 
     def side(self, key: Key, index: int, place: Place) -> Side:
         if index >= len(key.sides):
@@ -307,7 +314,9 @@ class Keys:
         key.settle()
 
     def _remember(self, key: Expect) -> None:
-        self._ended[key.name] = [w._replace(table=w.table[:0].copy()) for _, w in key.sides]
+        self._ended[key.name] = _outline(
+            tuple((w.extent.layout, w.extent.layers == ()) for _, w in key.sides)
+        )
         if len(self._ended) > _REMEMBERED:
             self._ended.popitem(last=False)
 

@@ -114,7 +114,7 @@ def _describe(context: Context, peer: Peer, request: Describe) -> Described:
         keys.check_name(name)
         _watch(context, peer, name, request.ticket)
         last = keys.last_expected(name)
-        return Described(tuple(w.extent for w in last if len(last) == len(pairs)), live=False)
+        return Described(last if len(last) == len(pairs) else (), live=False)
     key = (keys.expect if request.write else keys.lease)(name, request.serial)
     if len(key.sides) != len(pairs):
         raise InvalidRequestError(

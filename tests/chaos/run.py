@@ -13,7 +13,6 @@ from tests.chaos.fleet import Fleet
 AT_ONCE = 3  # faults
 PATIENCE_S = 2 * STUCK_S
 SLACK_KIB = 8 << 10  # the allocator keeps some of its peak
-REMEMBERED, REMEMBERED_KIB = 16384, 1  # a daemon keeps the layouts of its last expects
 
 
 class Violated(Exception):
@@ -179,8 +178,6 @@ class Run:
 
     def _grown(self, before, after):
         for name, held in before.items():
-            expects = sum(self.counts[f"pairs/expect {p} {name}"] for p in network.HOSTS)
-            slack_kib = SLACK_KIB + REMEMBERED_KIB * min(expects, REMEMBERED)
-            for what, slack in ("descriptors", 0), ("threads", 0), ("memory_kib", slack_kib):
+            for what, slack in ("descriptors", 0), ("threads", 0), ("memory_kib", SLACK_KIB):
                 if after[name][what] > held[what] + slack:
                     yield f"leak: {name} went from {held[what]} to {after[name][what]} {what}"
