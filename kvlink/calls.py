@@ -15,6 +15,10 @@ from kvlink.values import MAX_LAYERS, MAX_REGIONS, CheckResult, KeyInfo, Link, P
 
 VERSION = 1
 LIFELINE_SUFFIX = ".fd"
+# A message up to this size takes the lifeline if there is room. That skips ZeroMQ's I/O threads,
+# and four wake-ups a call.
+SHORTCUT_BYTES = 16 << 10
+DESCRIPTOR_MARK = b"\0"  # starts a packet that carries a descriptor, and no message
 PING_S = 1.0
 SILENCE_S = 15.0  # ends a client that has no lifeline, at both ends
 
@@ -221,6 +225,7 @@ class Envelope(msgspec.Struct, frozen=True, array_like=True):
     token: bytes
     call_id: int
     call: msgspec.Raw  # decoded apart, so that a bad one can be answered
+    turn: int = 0  # from 1, for a client whose calls take two roads; 0: as it comes
 
 
 class Answer(msgspec.Struct, frozen=True, array_like=True):

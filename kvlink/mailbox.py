@@ -14,6 +14,7 @@ from kvlink.errors import InvalidRequestError, LinkError
 
 _EVENTS, _POLLIN, _DONTWAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT)
 _MORE = _DONTWAIT | int(zmq.SNDMORE)
+_NOSIGNAL = int(socket.MSG_NOSIGNAL)
 _QUEUED_MESSAGES = 1 << 17
 _PATH_BYTES = 107 - len(calls.LIFELINE_SUFFIX)
 
@@ -51,6 +52,17 @@ def server_key(secret: str) -> bytes:
     return key
 
 
+def shortcut(lifeline: socket.socket | None, body: bytes) -> bool:
+    """Whether the lifeline took a message."""
+    if lifeline is None or len(body) > calls.SHORTCUT_BYTES:
+        return False
+    try:
+        lifeline.send(body, _NOSIGNAL)
+    except OSError:
+        return False
+    return True
+
+
 class Mailbox:
     def __init__(self, kind: int) -> None:
         self._context = zmq.Context()
@@ -82,7 +94,7 @@ class Mailbox:
             return self.socket.recv_multipart() if self._readable() else None
 
     def wait(self, timeout_s: float) -> list[int]:
-        """Call only after `receive` gave None. Returns the descriptors that woke it."""
+        """Returns the descriptors that woke it. Wait only after `receive` gave None."""
         ready = [fd for fd, _ in self.poller.poll(timeout_s)]
         if self._kick in ready:
             os.eventfd_read(self._kick)

@@ -40,6 +40,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     stripes: Count = msgspec.field(default_factory=_stripes)  # connections for one transfer
     connections: Count = 8  # a link's, for each of: large transfers, small ones, other requests
     small_bytes: Annotated[int, Meta(ge=0)] = MIB  # up to here a transfer is one socket exchange
+    switch_interval_s: Annotated[float, Meta(ge=0, le=1)] = 5e-5  # while transfers run; 0: as is
     peer_timeout_s: Annotated[float, Meta(gt=0, le=1e6)] = 6.0  # silence that ends a link
 
     max_key_bytes: Count = KIB

@@ -30,6 +30,8 @@ LayerIds = Annotated[
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:
+    if type(value) is int and least <= value < _INT_LIMIT:
+        return value
     try:
         number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
@@ -166,14 +168,14 @@ def _block_table(blocks: Blocks) -> bytes:
 
 
 def _integers(blocks: Any) -> Any:
+    if type(blocks) is np.ndarray and blocks.ndim == 1 and len(blocks) <= MAX_BLOCKS:
+        return blocks if blocks.dtype.kind in "iu" or not blocks.size else None
     name = "blocks (max_region_blocks at its highest)"
     if type(blocks) is not list or len(blocks) > MAX_BLOCKS:
         # A set has no order to give the tokens, and bytes would be read as one block each.
         if isinstance(blocks, Set | Mapping | str | bytes) or getattr(blocks, "ndim", 1) != 1:
             return None
         if hasattr(blocks, "tolist") and len(blocks) <= MAX_BLOCKS:
-            if isinstance(blocks, np.ndarray):
-                return blocks if blocks.dtype.kind in "iu" or not blocks.size else None
             blocks = blocks.tolist()
         else:
             blocks = at_most(name, blocks, MAX_BLOCKS)

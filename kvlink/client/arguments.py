@@ -48,7 +48,7 @@ def peer(value: Peer) -> calls.PeerRef:
 
 
 def peers(value: Peers) -> calls.Peers:
-    if isinstance(value, str | Link) or not isinstance(value, Sequence):
+    if isinstance(value, (str, Link)) or not isinstance(value, Sequence):
         return (peer(value),)
     return tuple(map(peer, value))
 
@@ -64,7 +64,7 @@ def _place(value: Region | str) -> Place:
 
 def places(value: Named, count: int = 1) -> calls.Places:
     """A lone key stands for all its `count` regions."""
-    if isinstance(value, Region | str) or not isinstance(value, Sequence):
+    if isinstance(value, (str, Region)) or not isinstance(value, Sequence):
         place = _place(value)
         return (place,) * (count if count > 1 and place == Place(place.target) else 1)
     return tuple(map(_place, at_most("a list of regions", value, MAX_REGIONS)))

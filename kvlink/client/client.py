@@ -311,7 +311,8 @@ class Client:
         ]
         handle._devices = tuple({f.device for f in facts if f and f.device != "cpu"})
         handle._regions, handle._layered = list(zip(ours, facts, strict=False)), bool(layered)
-        events = self._readiness.events(() if layered else handle._devices, ready)
+        marked = () if layered else handle._devices
+        events = self._readiness.events(marked, ready) if marked or ready is not None else []
         call = make(bool(layered or events))
         if isinstance(handle, Lease):
             self._home.acknowledged(handle._id, call, handle, DAEMON_S)

@@ -30,6 +30,7 @@ class Embedded(Home):
     def post(self, id: int, call: calls.Call) -> None:
         self._inbox.append((id, call))
         if isinstance(call, _DEFERRED):
+            self._context.hurry()
             self._context.runtime.soon(self._drain)
         else:
             self._drain()

@@ -36,6 +36,7 @@ class Standalone(Home):
         self._endpoint, self._pid = mailbox.endpoint(control), os.getpid()
         self._token, self._limit = b"", 1 << 20
         self._lifeline: socket.socket | None = None
+        self._sending, self._turn = threading.Lock(), 0
         self._descriptors: dict[int, int] = {}
         self._mailbox = Mailbox(zmq.DEALER)
         try:
@@ -114,11 +115,15 @@ class Standalone(Home):
             raw = msgspec.Raw(calls.encode(call))
         except (TypeError, UnicodeError, OverflowError) as error:
             raise InvalidRequestError(f"cannot send the call: {error}") from None
-        body = calls.encode(calls.Envelope(self._token, id, raw))
-        if len(body) > self._limit:  # ZeroMQ would drop the connection without a word
-            raise too_long(len(body), self._limit)
         try:
-            self._mailbox.send((body,))
+            with self._sending:
+                turn = self._turn + 1 if self._token else 0
+                body = calls.encode(calls.Envelope(self._token, id, raw, turn))
+                if len(body) > self._limit:  # ZeroMQ would drop the connection without a word
+                    raise too_long(len(body), self._limit)
+                if not mailbox.shortcut(self._lifeline, body):
+                    self._mailbox.send((body,))
+                self._turn = turn  # if an interrupt skips this, the daemon takes a turn twice
         except zmq.Again:
             raise BusyError("the daemon is not taking calls: its queue is full") from None
         except zmq.ZMQError:
@@ -142,13 +147,7 @@ class Standalone(Home):
             return
         ready = self._mailbox.wait(calls.PING_S)
         if self._lifeline is not None and self._lifeline.fileno() in ready:
-            try:
-                self._take_descriptors()
-            except ClosedError:
-                time.sleep(0.02)  # its last answers may still be on their way in
-                while (frames := self._mailbox.receive()) is not None:
-                    self._answer(calls.decode_answer(frames[0]))
-                raise
+            self._read_lifeline()
         if self._endpoint.startswith("tcp://") or self._lifeline is None:
             self._ping()
 
@@ -176,30 +175,42 @@ class Standalone(Home):
                 raise ClosedError(str(error))
             self.answered(id, error)
         elif isinstance(outcome, calls.Allocated) and outcome.exported is None:
-            self._take_descriptors()
+            while id not in self._descriptors and self._read_lifeline():
+                pass
             fd = self._descriptors.pop(id, None)
             self.answered(id, calls.Allocated(outcome.cache_id, fd and os.fdopen(fd, "rb", 0)))
         else:
             self.answered(id, outcome)
 
-    def _take_descriptors(self) -> None:
-        while self._lifeline is not None:
-            try:
-                id, fds, *_ = socket.recv_fds(self._lifeline, 8, 1)
-            except BlockingIOError:
-                return
-            except OSError:
-                id = b""
-            if not id:
-                raise ClosedError(f"the daemon at {self._endpoint} has gone")
-            for fd in fds:
-                os.set_inheritable(fd, False)
-                self._descriptors[int.from_bytes(id, "little")] = fd
+    def _read_lifeline(self) -> bool:
+        """Take one packet, if there is one."""
+        if self._lifeline is None:
+            return False
+        try:
+            packet, fds, *_ = socket.recv_fds(self._lifeline, calls.SHORTCUT_BYTES, 1)
+        except BlockingIOError:
+            return False
+        except ConnectionResetError:  # it left calls unread, but its answers can still be read
+            return True
+        except OSError:
+            packet = b""
+        if not packet:
+            time.sleep(0.02)  # its last answers may still be on their way in
+            while (frames := self._mailbox.receive()) is not None:
+                self._answer(calls.decode_answer(frames[0]))
+            raise ClosedError(f"the daemon at {self._endpoint} has gone")
+        if not packet.startswith(calls.DESCRIPTOR_MARK):
+            self._answer(calls.decode_answer(packet))
+        for fd in fds:
+            os.set_inheritable(fd, False)
+            self._descriptors[int.from_bytes(packet[1:], "little")] = fd
+        return True
 
     def _release(self) -> None:
         self._mailbox.close()
         if self._lifeline is not None:
-            self._lifeline.close()
+            with self._sending:
+                self._lifeline.close()
         while self._descriptors:
             os.close(self._descriptors.popitem()[1])
 

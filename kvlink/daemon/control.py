@@ -2,6 +2,7 @@
 
 Calls travel over ZeroMQ. A client on this host also holds a lifeline, a unix socket that carries
 the descriptors of allocated memory, and whose end proves to each side that the other has gone.
+Short messages take it too, as a shortcut.
 """
 
 import contextlib
@@ -30,12 +31,14 @@ from kvlink.errors import (
     InvalidRequestError,
     KVLinkError,
 )
-from kvlink.mailbox import Mailbox
+from kvlink.mailbox import Mailbox, shortcut
 from kvlink.protocol import Refusal
 
 log = logging.getLogger("kvlink")
 
 _MAX_CLIENTS = 1024
+_MAX_EARLY = 1 << 17
+_LIFELINE_BYTES = 64 << 10  # of answers; the rest of its buffer is kept for descriptors
 _STALLED_S = 5.0
 
 
@@ -46,6 +49,8 @@ class _Client:
     heard: float
     lifeline: socket.socket | None = None
     dropped: bool = False
+    turn: int = 1
+    early: dict[int, calls.Envelope] = field(default_factory=dict)
     session: Session = field(init=False)
 
 
@@ -75,7 +80,7 @@ class Control:
         while not self._stopped:
             try:
                 frames = self._mailbox.receive()
-                ready = self._mailbox.wait(calls.PING_S) if frames is None else []
+                ready = self._mailbox.wait(calls.PING_S if frames is None else 0)
                 with self._context.lock:
                     if frames is not None:
                         self._message(frames)
@@ -92,22 +97,37 @@ class Control:
             if len(frames) != 2:
                 raise InvalidRequestError(f"malformed message: {len(frames) - 1} frames")
             envelope = calls.decode_envelope(frames[1])
-            id = envelope.call_id
-            call = calls.decode_call(envelope)
-            if isinstance(call, calls.Attach):
+            id, client = envelope.call_id, self._clients.get(envelope.token)
+            if client is None:
+                if not isinstance(call := calls.decode_call(envelope), calls.Attach):
+                    raise ClosedError("the daemon has restarted, or has dropped this client")
                 self._post(route, id, self._attach(route, call))
                 return
-            client = self._clients.get(envelope.token)
-            if client is None or client.route != route:  # after a reconnect, messages may be lost
-                if client is not None:
-                    self._drop(client)
-                    return
-                raise ClosedError("the daemon has restarted, or has dropped this client")
         except KVLinkError as error:
             self._context.count(error)
             self._post(route, id, error)
             return
         client.heard = self._context.now()
+        if client.route != route or len(client.early) >= _MAX_EARLY:  # messages may have been lost
+            self._drop(client)
+        elif envelope.turn < client.turn:
+            self._call(client, envelope)
+        else:
+            client.early[envelope.turn] = envelope
+            while (due := client.early.pop(client.turn, None)) is not None:
+                client.turn += 1
+                self._call(client, due)
+
+    def _call(self, client: _Client, envelope: calls.Envelope) -> None:
+        id = envelope.call_id
+        try:
+            call = calls.decode_call(envelope)
+            if isinstance(call, calls.Attach):
+                raise InvalidRequestError("this client is already attached")
+        except KVLinkError as error:
+            self._context.count(error)
+            self._send(client, id, error)
+            return
         if isinstance(call, calls.Alive):
             self._send(client, id, None)
         elif isinstance(call, calls.Detach):
@@ -142,7 +162,7 @@ class Control:
         if isinstance(outcome, calls.Allocated) and outcome.memory is not None:
             sent = not outcome.memory.on_host or self._share(client, id, outcome.memory)
             outcome = calls.Allocated(outcome.cache_id, None, outcome.memory.exported)
-        if not (sent and self._post(client.route, id, outcome)):
+        if not (sent and self._post(client.route, id, outcome, client.lifeline)):
             self._context.after(0, lambda: self._drop(client))
 
     def _share(self, client: _Client, id: int, memory: Memory) -> bool:
@@ -150,18 +170,25 @@ class Control:
         if client.lifeline is None:
             return False
         try:
-            socket.send_fds(client.lifeline, [id.to_bytes(8, "little")], [memory.segment.fd])
+            client.lifeline.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 3 * _LIFELINE_BYTES)
+            packet = calls.DESCRIPTOR_MARK + id.to_bytes(8, "little")
+            socket.send_fds(client.lifeline, [packet], [memory.segment.fd])
+            client.lifeline.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LIFELINE_BYTES)
         except (OSError, OverflowError):  # or a negative id, which no allocation of a client has
             return False
         return True
 
-    def _post(self, route: bytes, id: int, outcome: Any) -> bool:
+    def _post(
+        self, route: bytes, id: int, outcome: Any, lifeline: socket.socket | None = None
+    ) -> bool:
         failed = isinstance(outcome, KVLinkError)
         answer = (
             calls.Answer(id, None, Refusal.of(outcome)) if failed else calls.Answer(id, outcome)
         )
+        body = calls.encode(answer)
         try:
-            self._mailbox.send((route, calls.encode(answer)))
+            if not shortcut(lifeline, body):
+                self._mailbox.send((route, body))
         except zmq.ZMQError:
             return False
         return True
@@ -171,6 +198,7 @@ class Control:
             with contextlib.suppress(OSError):
                 sock = self._endpoint.lifelines.accept()[0]
                 sock.setblocking(False)
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LIFELINE_BYTES)
                 self._lifelines[sock.fileno()] = sock, self._context.now()
                 self._mailbox.poller.register(sock, select.EPOLLIN)
             return
@@ -178,7 +206,11 @@ class Control:
             return
         sock, owner = self._lifelines[fd]
         try:
-            client = self._clients.get(sock.recv(64))
+            packet = sock.recv(calls.SHORTCUT_BYTES)
+            if packet and isinstance(owner, _Client):
+                self._message([owner.route, packet])
+                return
+            client = self._clients.get(packet)
             if isinstance(owner, float) and client is not None and client.lifeline is None:
                 sock.send(b"+")
                 client.lifeline, self._lifelines[fd] = sock, (sock, client)

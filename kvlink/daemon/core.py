@@ -28,6 +28,7 @@ class Core:
         self.closed: ClosedError | None = None
         self.control: str | None = None
         self.loops: list[Callable[[], bool]] = []  # whether each of the home's own is working
+        self.relax: Callable[[], None] = lambda: None  # on each tick with nothing running
         self._started = self._progress = context.now()
         with context.lock:
             self._tick()
@@ -36,6 +37,8 @@ class Core:
         context, now = self.context, self.context.now()
         context.after(min(0.5, context.settings.peer_timeout_s / 8), self._tick)
         context.runtime.soon(self._note_progress)
+        if not self.operations and not self.server.serving:
+            self.relax()
         self.server.tick(now)
         for link in list(self.links.by_address.values()):
             link.tick(now)

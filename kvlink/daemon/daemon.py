@@ -7,6 +7,7 @@ import time
 
 from kvlink.daemon.core import Core
 from kvlink.daemon.listener import Listener
+from kvlink.daemon.switching import Switching
 from kvlink.daemon.threads import Threads
 from kvlink.settings import Settings
 
@@ -25,6 +26,8 @@ class Daemon:
             self._listener.close()
             self._threads.stop()
             raise
+        self._switching = switching = Switching(settings.switch_interval_s)
+        self.core.context.hurry, self.core.relax = switching.hurry, switching.relax
         self._listener.start(self.core)
         try:
             if settings.control is not None:
@@ -58,6 +61,7 @@ class Daemon:
                 self._control.close()
             self._threads.stop()
             self._threads = None
+            self._switching.relax(now=True)
 
 
 def _allow_descriptors() -> None:

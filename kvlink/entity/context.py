@@ -56,6 +56,7 @@ class Context:
         self.staging = Staging(settings.max_staging_bytes)
         self.errors: Counter[str] = Counter()
         self.new_id = itertools.count(1).__next__
+        self.hurry: Action = lambda: None  # a transfer is starting
         self.link_count = 0  # in both directions
 
     def after(self, seconds: float, action: Action) -> Timer:

@@ -23,6 +23,8 @@ log = logging.getLogger("kvlink")
 Lane = Literal["control", "small", "bulk"]
 
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.05, 2.0
+# A connection carries one exchange a round trip, so a far peer gets more of them.
+_NEAR_S, _MAX_REACH = 0.0025, 16
 _FORGET_S = 60.0  # a link that nobody asked for by name, once it has been down this long
 
 
@@ -84,6 +86,7 @@ class Link:
         self._known: Identity | None = None
         self._retry: Timer | None = None
         self._retry_s, self._down_at = _FIRST_RETRY_S, 0.0
+        self._reach = _MAX_REACH  # how many times the usual connections its round trip needs
         self._mine: list[Job] | None = None  # a worker that has finished takes the next job itself
 
     def submit(self, job: Job) -> None:
@@ -107,7 +110,7 @@ class Link:
             self.close(LinkError(f"the link to {self.address} never came up"), bye=True)
 
     def _dispatch(self) -> None:
-        peer, most = self.peer, self.context.settings.connections
+        peer, most = self.peer, self.context.settings.connections * self._reach
         if peer is None:
             return
         queues = self._queues.values()  # one lane's surplus dial will serve another
@@ -182,7 +185,10 @@ class Link:
             if peer.error is not None:
                 channel.interrupt(peer.error)
         try:
+            started = context.now()
             identity = handshake.greet(entity, peer.session, first=first)
+            reach = max(1, int((context.now() - started) / 2 / _NEAR_S))  # it has two round trips
+            self._reach = min(reach, _MAX_REACH if first else self._reach)
             if first:
                 peer.identity = identity
             if wanted is not None:

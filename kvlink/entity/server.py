@@ -125,6 +125,7 @@ class Server:
 
     def _serve(self, entity: Entity, guest: Guest) -> None:
         context = self._context
+        context.hurry()
         with context.lock:
             if entity.state is not State.Idle:
                 return
