@@ -77,6 +77,14 @@ class Stat(Call, frozen=True):
     timeout_s: Seconds
 
 
+class Borrow(Call, frozen=True):
+    """Only for an embedded daemon. Answered with the id of a scratch cache at the peer."""
+
+    peer: PeerRef
+    layout: Layout
+    timeout_s: Seconds
+
+
 class Allocate(Call, frozen=True):
     layout: Layout
     tag: str

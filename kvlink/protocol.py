@@ -290,9 +290,21 @@ class Confirm(Message, frozen=True, tag=26):
     digest: bytes = b""  # with `checksum`, of the KV that crossed the socket
 
 
-Request = Choose | Ping | Stat | Renew | Release | Consume | Abandon | Describe | Read | Write
+class Borrow(Message, frozen=True, tag=27):
+    """Asks for a scratch cache of known content, to measure the link with."""
+
+    layout: Layout
+
+
+class Lent(Message, frozen=True, tag=28):
+    cache_id: Index
+
+
+Request = (
+    Choose | Ping | Stat | Renew | Release | Consume | Abandon | Describe | Read | Write | Borrow
+)
 _Greeting = StartTls | Hello | Challenge | Proof | Welcome
-_Reply = Refusal | Done | Chosen | Pong | Stated | Described | Data | Landed | Confirm
+_Reply = Refusal | Done | Chosen | Pong | Stated | Described | Data | Landed | Confirm | Lent
 
 encode = msgspec.msgpack.Encoder().encode
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Request | _Greeting | _Reply)

@@ -51,6 +51,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_queued_transfers: Count = 4096
     max_links: Count = 2048
     max_staging_bytes: Annotated[int, Meta(ge=4 * KIB)] = 256 * MIB
+    max_bench_bytes: Annotated[int, Meta(ge=0)] = 1024 * MIB  # 0: peers get no scratch cache
 
     def __repr__(self) -> str:
         shown = msgspec.structs.asdict(self) | {"secret": self.secret and "..."}

@@ -7,14 +7,15 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from kvlink.cli import admin, demo, serve
+from kvlink.cli import admin, bench, demo, serve
 from kvlink.errors import KVLinkError, printable
 
 # typer does not export UsageError, which is click's or its own according to its version.
 _UsageError: Any = typer.BadParameter.__base__
 
 _app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (serve.serve, admin.link, admin.unlink, admin.check, admin.status, demo.demo):
+_ADMIN = (admin.link, admin.unlink, admin.check, admin.status)
+for _command in (serve.serve, *_ADMIN, bench.bench, demo.demo):
     _app.command()(_command)
 
 

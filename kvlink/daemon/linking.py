@@ -13,7 +13,7 @@ from kvlink.entity.link import Link
 from kvlink.entity.operation import Ask, FindLinks, Operation
 from kvlink.entity.peer import Peer
 from kvlink.errors import CancelledError, InvalidRequestError, KVLinkError, LinkError, NotFoundError
-from kvlink.protocol import Ping, Pong
+from kvlink.protocol import Borrow, Lent, Ping, Pong
 from kvlink.values import CheckResult
 from kvlink.values import Link as LinkValue
 
@@ -65,6 +65,11 @@ def check(core: Core, ask: Ask, call: calls.Check) -> None:
 
     resolve(core, [call.peer])(ask)
     ask.each(talk, lambda result: result)
+
+
+def borrow(core: Core, ask: Ask, call: calls.Borrow) -> None:
+    resolve(core, [call.peer])(ask)
+    ask.each(lambda entity, _: entity.ask(Borrow(call.layout), Lent), lambda lent: lent.cache_id)
 
 
 class Unlinking(Operation):

@@ -99,6 +99,10 @@ class Session:
         ask = self._start(id, Ask, call.timeout_s)
         ask.guarded(linking.check, self._core, ask, call)
 
+    def _borrow(self, id: int, call: calls.Borrow) -> None:
+        ask = self._start(id, Ask, call.timeout_s)
+        ask.guarded(linking.borrow, self._core, ask, call)
+
     def _ask(
         self,
         id: int,
@@ -271,6 +275,7 @@ _HANDLERS: dict[type[calls.Call], Callable[[Session, int, Any], None]] = {
     calls.MakeLink: Session._link,
     calls.Unlink: Session._unlink,
     calls.Check: Session._check,
+    calls.Borrow: Session._borrow,
     calls.Stat: Session._stat,
     calls.Allocate: Session._allocate,
     calls.Register: Session._register,

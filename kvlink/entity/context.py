@@ -58,6 +58,7 @@ class Context:
         self.new_id = itertools.count(1).__next__
         self.hurry: Action = lambda: None  # a transfer is starting
         self.link_count = 0  # in both directions
+        self.lending = False  # a scratch cache, to a peer's bench
 
     def after(self, seconds: float, action: Action) -> Timer:
         return self.timers.at(self.now() + seconds, action)

@@ -8,7 +8,7 @@ from kvlink.cache.keys import Expect, Key, Lease
 from kvlink.cache.manager import Side
 from kvlink.cache.overlaps import require_apart
 from kvlink.cache.walk import Walk
-from kvlink.entity import choice, flow
+from kvlink.entity import choice, flow, lending
 from kvlink.entity.context import Context
 from kvlink.entity.entity import Entity
 from kvlink.entity.guest import Guest, Tally
@@ -17,6 +17,7 @@ from kvlink.errors import BusyError, InvalidRequestError, KVLinkError, typed
 from kvlink.fsm import Event
 from kvlink.protocol import (
     Abandon,
+    Borrow,
     Choose,
     Confirm,
     Consume,
@@ -54,6 +55,8 @@ def serve(entity: Entity, guest: Guest, request: Message) -> None:
         try:
             if isinstance(request, Choose):
                 reply: Message = choice.answer(entity, guest.peer, request)
+            elif isinstance(request, Borrow):
+                reply = lending.lend(entity, guest.peer, request)
             else:
                 with entity.context.lock:
                     reply = _answer(entity.context, guest.peer, request)

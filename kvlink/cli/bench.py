@@ -1,0 +1,190 @@
+"""`kvlink bench`: time pulls of scattered blocks from a daemon's scratch cache."""
+
+import contextlib
+import secrets
+import statistics
+import sys
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import numpy as np
+import typer
+from msgspec.structs import replace
+from rich.console import Console, Group
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.text import Text
+
+from kvlink import calls
+from kvlink.cache import layout as layouts
+from kvlink.cache import scratch
+from kvlink.cache.memory import pack
+from kvlink.cache.window import Ints
+from kvlink.cli import show
+from kvlink.cli.demo_processes import child, workspace
+from kvlink.cli.options import Config, Json
+from kvlink.client.cache import Cache
+from kvlink.client.client import Client
+from kvlink.client.embedded import Embedded
+from kvlink.daemon.config import load
+from kvlink.entity import choice, lending
+from kvlink.errors import InvalidRequestError, KVLinkError, printable
+from kvlink.protocol import Layout
+from kvlink.values import Region
+
+T = TypeVar("T")
+
+_MODELS = {  # layers, KV heads, head size
+    "llama-3-8b": (32, 8, 128),
+    "llama-3-70b-tp8": (80, 1, 128),
+    "qwen2.5-7b": (28, 4, 128),
+}
+_ITEMSIZES = {"bfloat16": 2, "float16": 2, "float32": 4, "float8_e4m3fn": 1}
+_AXES = "kv block token head dim"
+
+
+def _count(help: str) -> Any:
+    return typer.Option(metavar="N", min=1, help=help)
+
+
+def bench(
+    address: Annotated[
+        str | None,
+        typer.Argument(metavar="ADDRESS", help="The peer. Default: a new daemon on this host."),
+    ] = None,
+    model: Annotated[str, typer.Option(help=f"A shape: {', '.join(_MODELS)}.")] = "llama-3-8b",
+    layers: Annotated[int | None, _count("Layers, in place of the model's.")] = None,
+    heads: Annotated[int | None, _count("KV heads, in place of the model's.")] = None,
+    head_size: Annotated[int | None, _count("A head's size, in place of the model's.")] = None,
+    dtype: Annotated[str, typer.Option(help=f"{', '.join(_ITEMSIZES)}.")] = "bfloat16",
+    block_size: Annotated[int, _count("Tokens in a block.")] = 16,
+    tokens: Annotated[int, _count("Tokens in a request, rounded up to whole blocks.")] = 2048,
+    transport: Annotated[str, typer.Option(help="auto, tcp or local.")] = "auto",
+    repeats: Annotated[int, _count("Timed requests, after the first.")] = 10,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Measure a link: pull a model's scattered KV blocks, and check the bytes."""
+    choice.require_known(transport)
+    preset = _chosen("--model", model, _MODELS)
+    layers, heads, head_size = layers or preset[0], heads or preset[1], head_size or preset[2]
+    blocks = -(-tokens // block_size)
+    shape = (2, 2 * blocks, block_size, heads, head_size)  # a request takes half of the pool
+    form = layouts.Form.dense(dtype, _chosen("--dtype", dtype, _ITEMSIZES), shape)
+    layout = layouts.describe([form], layers, _AXES, None, None)
+    settings = replace(load(config), listen="127.0.0.1:0", advertise=None)
+    settings = replace(settings, control=None, control_group=None, max_bench_bytes=0)
+    if blocks > settings.max_region_blocks:
+        raise InvalidRequestError(
+            f"a request of {blocks} blocks is over max_region_blocks ({settings.max_region_blocks})"
+        )
+    with contextlib.ExitStack() as stack:
+        if address is None:
+            secret = secrets.token_hex(32)
+            settings = replace(settings, secret=secret, tls_cert=None, tls_key=None, tls_ca=None)
+            address = stack.enter_context(_own_daemon(secret, pack(layout)[1]))
+        progress = stack.enter_context(_progress())
+        task = progress.add_task("preparing", total=repeats + 1)
+        home = Embedded(settings)
+        node = stack.enter_context(Client(home))
+        peer = node.link(address, transport=transport)
+        borrow = calls.Borrow(calls.PeerRef(peer.address, False), layout, lending.FILL_S)
+        source: int = home.wait(borrow, lending.FILL_S)
+
+        import torch  # only now, so that other commands and a refusal are quick
+
+        cache = node.allocate(layers, shape, getattr(torch, dtype), axes=_AXES, tag=lending.TAG)
+        rng, seconds, paths = np.random.default_rng(0), [], set[str]()
+        for request in range(repeats + 1):
+            theirs, ours = (rng.permutation(layout.blocks)[:blocks] for _ in range(2))
+            if request == repeats:  # the one that is checked
+                for tensor in cache.tensors:
+                    tensor.view(torch.uint8).numpy().fill(0)
+            regions = Region(source, theirs), cache.region(ours)
+            started = time.perf_counter()
+            result = node.pull(peer, *regions, timeout_s=lending.LIFE_S).result()
+            seconds.append(time.perf_counter() - started)
+            paths.update(result.paths)
+            progress.update(task, advance=1, description="pulling", refresh=True)
+        progress.update(task, description="checking", refresh=True)
+        _check(cache, layout, theirs, ours)
+    median = statistics.median(seconds[1:])
+    report = {
+        "address": peer.address,
+        "name": peer.name,
+        "role": peer.role,
+        "layers": layers,
+        "heads": heads,
+        "head_size": head_size,
+        "dtype": dtype,
+        "block_size": block_size,
+        "tokens": blocks * block_size,
+        "bytes": result.nbytes,
+        "pieces": 2 * layers * blocks,
+        "repeats": repeats,
+        "gb_per_s": result.nbytes / median / 1e9,
+        "seconds": median,
+        "first_seconds": seconds[0],
+        "slowest_seconds": max(seconds[1:]),
+        "transport": result.transport,
+        "paths": sorted(paths),
+    }
+    show.result(report, _shown(report), json=json)
+
+
+def _chosen(flag: str, name: str, choices: dict[str, T]) -> T:
+    if name not in choices:
+        raise typer.BadParameter(f"choose from {', '.join(choices)}", param_hint=flag)
+    return choices[name]
+
+
+@contextlib.contextmanager
+def _own_daemon(secret: str, nbytes: int) -> Iterator[str]:
+    with workspace() as folder:
+        config = folder / "kvlink.toml"
+        config.write_text(f'secret = "{secret}"\nname = "bench"\nmax_bench_bytes = {nbytes}\n')
+        where = ["--config", str(config), "--control", f"ipc://{folder / 'control'}"]
+        with child("bench daemon", "kvlink", "serve", "--json", *where) as daemon:
+            yield msgspec.json.decode(daemon.answer())["address"]
+
+
+def _progress() -> Progress:
+    return Progress(
+        TextColumn("{task.description:9}"),
+        BarColumn(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        auto_refresh=False,  # it is drawn between requests, never during one
+        transient=True,
+        disable=not sys.stderr.isatty(),
+    )
+
+
+def _check(cache: Cache, layout: Layout, theirs: Ints, ours: Ints) -> None:
+    """Our blocks hold the scratch cache's, and the others are still zero."""
+    import torch
+
+    for layer, start in enumerate(pack(layout)[0][:, 0].tolist()):
+        found = cache.tensors[layer].view(torch.uint8).numpy().reshape(2, layout.blocks, -1)
+        expected = np.zeros_like(found)
+        expected[:, ours] = scratch.content(start, found.size).reshape(found.shape)[:, theirs]
+        if wrong := np.count_nonzero(found != expected):
+            raise KVLinkError(f"the check failed: {wrong} bytes of layer {layer} are wrong")
+
+
+def _shown(report: show.Data) -> Group:
+    median, first, slowest = (
+        show.duration(report[f"{which}seconds"]) for which in ("", "first_", "slowest_")
+    )
+    shape = "{layers} layers, {heads} x {head_size} {dtype} KV heads, {block_size}-token blocks"
+    rows = {
+        "peer": show.who(report),
+        "shape": shape.format_map(report),
+        "request": "{tokens:,} tokens: {bytes:,} bytes in {pieces:,} pieces".format_map(report),
+        "transport": f"{report['transport']} ({', '.join(report['paths'])})",
+        "speed": f"{report['gb_per_s']:.2f} GB/s",
+        "time": f"{median}, the median of {report['repeats']} (slowest {slowest}, first {first})",
+        "check": "every byte of the last request is right",
+    }
+    return Group(*(Text.assemble((f"{k:11}", "bold"), printable(v)) for k, v in rows.items()))
