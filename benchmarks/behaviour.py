@@ -22,6 +22,7 @@ from workloads import WORKLOADS
 
 import kvlink
 
+rng = np.random.default_rng(0)
 median = statistics.median
 TRANSPORTS = ("tcp", "local")
 
@@ -74,8 +75,9 @@ def pair(shape, home="embedded"):
             yield source, ours, *source.where()
 
 
-def start_pull(ours, peer, cache_id, count, rng=np.random.default_rng(0)):  # noqa: B008
-    src, dst = (rng.permutation(len(ours.cache.tensors[0]))[:count] for _ in range(2))
+def start_pull(ours, peer, cache_id, count, their_blocks=None):
+    blocks = len(ours.cache.tensors[0])
+    src, dst = (rng.permutation(pool)[:count] for pool in (their_blocks or blocks, blocks))
     return ours.node.pull(peer, kvlink.Region(cache_id, src), ours.cache.region(dst))
 
 
@@ -110,6 +112,12 @@ def first():
 
 
 def busy():
+    alone = End((1, 1, 1))
+    with alone.node:
+        alone.spin()
+        time.sleep(1)
+        clock, gil = alone.rest()
+    yield row("longest hold-up in ms, with no transfer", gil, most=5, by_the_clock=clock)
     for name in ("paged", "fine"):
         w = WORKLOADS[name]
         with pair(w.pool_shape) as (source, ours, address, cache_id):
@@ -128,6 +136,7 @@ def busy():
 
 
 def submit():
+    """Each call comes right after 256 MiB has emptied the processor's caches."""
     w = WORKLOADS["paged"]
     for home in ("embedded", "standalone"):
         with pair(w.pool_shape, home) as (_, ours, address, cache_id):
@@ -135,11 +144,14 @@ def submit():
             for seed in range(40):
                 src, dst = w.block_lists(seed)
                 start = time.perf_counter()
-                pull = ours.node.pull(link, kvlink.Region(cache_id, src), ours.cache.region(dst))
-                costs.append(time.perf_counter() - start)
+                regions = kvlink.Region(cache_id, src), ours.cache.region(dst)
+                named = time.perf_counter()
+                pull = ours.node.pull(link, *regions)
+                costs.append((time.perf_counter() - named, named - start))
                 polls.append(seconds(lambda pull=pull: [pull.done() for _ in range(100)]) / 100)
                 pull.result()
-            yield row(f"submit in us, {home}", median(costs) * 1e6, most=100)
+            call, regions = np.median(costs, 0) * 1e6
+            yield row(f"submit in us, {home}", call, most=100, making_the_regions=round(regions))
             yield row(f"done() in us, {home}", median(polls) * 1e6, most=1)
 
 
@@ -214,7 +226,7 @@ class Crowd:
 
         def work(index):
             while time.perf_counter() < stop:
-                start_pull(self.ends[index], address, cache_id, blocks).result()
+                start_pull(self.ends[index], address, cache_id, blocks, 1024).result()
                 counts[index] += 1
 
         threads = [threading.Thread(target=work, args=(i,)) for i in range(len(counts))]
@@ -231,8 +243,9 @@ class Crowd:
 
 
 def crowd():
+    """The one peer has as much memory as the 64, so that neither fits in the processor's cache."""
     shape, blocks = (64, 16, 32 << 10), 16
-    with Child(End, (64, 16, 32 << 10)) as source, Child(Crowd, 64, shape) as many:
+    with Child(End, (64, 1024, 32 << 10)) as source, Child(Crowd, 64, shape) as many:
         address, cache_id = source.where()
         with Child(Crowd, 1, (64, 1024, 32 << 10)) as one:
             for transport in TRANSPORTS:
@@ -241,7 +254,7 @@ def crowd():
                     peers.link(address, transport)
                     peers.pull_for(address, cache_id, blocks, 0.3)
                 for _ in range(3):
-                    for peers, span_s in ((one, 0.7), (many, 2.5)):
+                    for peers, span_s in ((one, 0.7), (many, 5)):
                         counts, took = peers.pull_for(address, cache_id, blocks, span_s)
                         rates[peers].append(sum(counts) / took)
                     shares.append(min(counts) / statistics.mean(counts))

@@ -14,6 +14,7 @@ from kvlink.errors import InvalidRequestError
 from kvlink.values import MAX_BLOCKS
 
 KIB, MIB = 1 << 10, 1 << 20
+FABRICS = ("nixl", "mooncake")
 
 Role = Literal["prefill", "decode", "mixed"]
 Count = Annotated[int, Meta(ge=1, le=1 << 40)]
@@ -36,11 +37,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tls_key: str | None = None
     tls_ca: str | None = None
     checksum: bool = False  # either end of a link turns it on for both
+    fabrics: str | None = None  # that a peer may have us open, with commas; None: all on loopback
 
     stripes: Count = msgspec.field(default_factory=_stripes)  # connections for one transfer
     connections: Count = 8  # a link's, for each of: large transfers, small ones, other requests
     small_bytes: Annotated[int, Meta(ge=0)] = MIB  # up to here a transfer is one socket exchange
-    switch_interval_s: Annotated[float, Meta(ge=0, le=1)] = 5e-5  # while transfers run; 0: as is
+    switch_interval_s: Annotated[float, Meta(ge=0, le=60)] = 2.5e-4  # while transfers run; 0: as is
     peer_timeout_s: Annotated[float, Meta(gt=0, le=1e6)] = 6.0  # silence that ends a link
 
     max_key_bytes: Count = KIB
@@ -58,6 +60,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return f"Settings({shown})"
 
 
+def fabrics_named(text: str) -> tuple[str, ...]:
+    names = tuple(text.replace(",", " ").split())
+    if names != ("none",) and not set(names) <= set(FABRICS):
+        raise InvalidRequestError(
+            f"bad setting: fabrics is {text!r:.80}: name {' or '.join(FABRICS)}, both, or none"
+        )
+    return names
+
+
 def parse(values: Mapping[str, object], *, from_text: bool = False) -> Settings:
     """Checked settings. With `from_text`, numbers and booleans may be strings."""
     known = Settings.__struct_fields__
@@ -72,6 +83,7 @@ def parse(values: Mapping[str, object], *, from_text: bool = False) -> Settings:
     except msgspec.ValidationError as error:
         raise InvalidRequestError(f"bad setting: {str(error).replace('$.', '')}") from None
     address.split(settings.listen)
+    fabrics_named(settings.fabrics or "")
     if settings.secret is not None and not settings.secret.strip():
         raise InvalidRequestError("the secret is empty: give one, or leave it unset")
     return settings

@@ -306,11 +306,13 @@ class Client:
         layered: bool = False,
     ) -> L:
         """Submit a call that is gated until the engine's devices are done with our regions."""
-        facts = [
-            self._known.get(p.target) if isinstance(p.target, int) else None for p in (*ours, *also)
-        ]
-        handle._devices = tuple({f.device for f in facts if f and f.device != "cpu"})
-        handle._regions, handle._layered = list(zip(ours, facts, strict=False)), bool(layered)
+        for place in ours + also:
+            facts = self._known.get(place.target)  # type: ignore[arg-type]
+            if facts and facts.device != "cpu" and facts.device not in handle._devices:
+                handle._devices += (facts.device,)
+            handle._regions.append((place, facts))
+        del handle._regions[len(ours) :]
+        handle._layered = bool(layered)
         marked = () if layered else handle._devices
         events = self._readiness.events(marked, ready) if marked or ready is not None else []
         call = make(bool(layered or events))

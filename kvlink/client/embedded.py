@@ -20,7 +20,7 @@ class Embedded(Home):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self._daemon = Daemon(settings)
+        self._daemon = Daemon(settings, embedded=True)
         self.address, self._context = self._daemon.address, self._daemon.core.context
         self._session = Session(self._daemon.core, self.answered)
         self._inbox: deque[tuple[int, calls.Call]] = deque()

@@ -13,7 +13,7 @@ from kvlink.settings import Settings
 
 
 class Daemon:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, embedded: bool = False) -> None:
         _allow_descriptors()
         self._closing = threading.Lock()
         self._control = None
@@ -26,7 +26,7 @@ class Daemon:
             self._listener.close()
             self._threads.stop()
             raise
-        self._switching = switching = Switching(settings.switch_interval_s)
+        self._switching = switching = Switching(settings.switch_interval_s if embedded else 0)
         self.core.context.hurry, self.core.relax = switching.hurry, switching.relax
         self._listener.start(self.core)
         try:
@@ -54,9 +54,11 @@ class Daemon:
             while True:
                 with lock:
                     if core.idle():
+                        memories = [cache.memory for cache in core.context.caches.caches.values()]
                         core.release()
                         break
                 time.sleep(0.002)
+            core.context.fabrics.close(memories)
             if self._control is not None:
                 self._control.close()
             self._threads.stop()

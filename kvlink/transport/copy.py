@@ -11,7 +11,7 @@ from kvlink.cache.window import Ints
 from kvlink.transport.staging import Buffer, Check, Span, Staging
 
 _LEAST_COPY_BYTES = 16 << 10  # below this, Python's cost per copy outweighs a second pass
-_MOST_COPY_BYTES = 64 << 20  # merged boxes stop here, so that a cancel is seen
+_MOST_RUN_BYTES = 256 << 10  # boxes merge up to here: memcpy is a third slower on megabytes
 
 _Sheet = tuple[int, int]  # a first layer's tensor, and the step to the next layer's
 
@@ -43,7 +43,7 @@ def _strided(source: Walk, target: Walk, check: Check) -> bool:
             target.bases[target.entries, theirs.tensor],
         )
         for layers, read, written in _sheets(*bases):
-            boxes = _merged(ours, theirs, _MOST_COPY_BYTES // (layers * ours.box.nbytes))
+            boxes = _merged(ours, theirs, _MOST_RUN_BYTES // ours.box.nbytes)
             src, dst = _Sheets(read, layers, ours), _Sheets(written, layers, theirs)
             copies += len(boxes)
             if src.meets(dst) or copies * _LEAST_COPY_BYTES > max(source.nbytes, 1 << 20):

@@ -92,3 +92,17 @@ def test_an_embedded_daemon_can_be_given_a_control_socket(fleet):
     node = fleet.node(control=control, name="engine")
     with kvlink.connect(control) as admin:
         assert (admin.address, admin.status()["name"]) == (node.address, "engine")
+
+
+def test_calls_keep_their_order_when_only_some_are_short_enough_for_the_lifeline(fleet):
+    served = fleet.serve()
+    node = fleet.connect(served)
+    cache, long = node.allocate(1, (4096, 8), torch.uint8), range(4096)
+    with served.stopped():  # so that both roads fill up
+        expects = []
+        for _ in range(300):
+            expects.append(node.expect("k", cache.region(long)))
+            node.release("k")
+    for expect in expects:
+        with pytest.raises(kvlink.CancelledError):
+            expect.result(WAIT_S)
