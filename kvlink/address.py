@@ -46,6 +46,14 @@ def _canonical(address: str) -> str:
 _remembered = functools.lru_cache(maxsize=4096)(_canonical)
 
 
+def names_loopback(host: str) -> bool:
+    """Without a look-up, so of names only `localhost` does."""
+    try:
+        return is_loopback(host)
+    except ValueError:
+        return host == "localhost"
+
+
 def is_loopback(ip: str) -> bool:
     parsed = ipaddress.ip_address(ip)
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback

@@ -20,7 +20,7 @@ Size = Annotated[int, Meta(ge=1, le=1 << 62)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Text = Annotated[str, Meta(max_length=300)]
 Nonce = Annotated[bytes, Meta(min_length=16, max_length=16)]
-Transport = Literal["auto", "tcp", "local"]
+Transport = Literal["auto", "tcp", "local", "nixl", "mooncake"]
 
 
 class Value(msgspec.Struct, frozen=True, array_like=True):
@@ -111,6 +111,24 @@ class Mapping(Value, frozen=True):
     nbytes: Size
 
 
+class Ticket(Value, frozen=True):
+    """How to reach a cache's memory over a fabric."""
+
+    fabric: Text
+    server: Text  # one life of the sender's library
+    epoch: Index  # changes when that deregisters memory
+    device: Text
+    route: bytes  # in the library's own form
+
+
+class Sample(Value, frozen=True):
+    """Lets a peer prove that a fabric reaches us: it must read `token` at `address`."""
+
+    ticket: Ticket
+    address: Index
+    token: Nonce
+
+
 class Offer(Value, frozen=True):
     """KV that the receiver reads for itself, straight from the sender's memory."""
 
@@ -119,6 +137,7 @@ class Offer(Value, frozen=True):
     blocks: bytes
     bases: bytes  # int64 [layer, part]: where each tensor starts
     mapping: Mapping | None
+    ticket: Ticket | None = None
 
 
 class Stripe(Value, frozen=True):
@@ -192,11 +211,13 @@ class StartTls(Message, frozen=True, tag=7):
 class Choose(Message, frozen=True, tag=10):
     transport: Text
     card: Card | None
+    sample: Sample | None = None
 
 
 class Chosen(Message, frozen=True, tag=11):
     card: Card | None
     ways: tuple[Text, ...]  # how the server can read the asker's memory
+    sample: Sample | None = None
 
 
 class Ping(Message, frozen=True, tag=12):

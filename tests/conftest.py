@@ -6,6 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from kvlink.settings import FABRICS  # noqa: E402
 from tests.support.devices import provide_npu  # noqa: E402
 from tests.support.nodes import HOMES, Daemons, Fleet, Pair, links, until  # noqa: E402
 
@@ -16,17 +17,22 @@ WAYS = {"tcp": ("tcp", LARGE), "local": ("local", LARGE), "small": ("local", {})
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the transport contract's caches live")
+    parser.addoption("--fabric", choices=FABRICS, help="run what `local` would, over this instead")
 
 
 def pytest_configure(config):
     if config.getoption("--device").startswith("npu"):
         provide_npu()
+    if config.getoption("--fabric"):
+        config.pluginmanager.import_plugin("tests.fabrics.plugin")
 
 
 def pytest_ignore_collect(collection_path, config):
     """tests/test_devices.py runs this folder in a process that has a device."""
     if collection_path.name == "on_device" and config.getoption("--device") == "cpu":
         return True
+    if collection_path.name == "on_fabric" and not config.getoption("--fabric"):
+        return True  # tests/fabrics/test_suites.py runs it, in a network namespace
     return None
 
 
@@ -62,7 +68,7 @@ def verb(request):
 
 
 @pytest.fixture
-def make_pair(fleet, daemons, home, device):
+def make_pair(fleet, daemons, home, device, request):
     """Makes a pair in `home`. Standalone daemons are shared, but clients and links are new."""
     pairs = []
 
@@ -72,6 +78,8 @@ def make_pair(fleet, daemons, home, device):
         served = [daemons.get(**end) for end in ends if home == "standalone"]
         p, d = map(fleet.connect, served) if served else (fleet.node(**end) for end in ends)
         path = "socket" if way != "local" else "mapped" if served else "readv"
+        if way == "local" and (fabric := request.config.getoption("--fabric")):
+            transport = path = fabric
         pairs.append(Pair(p, d, transport, path, device, served))
         return pairs[-1]
 

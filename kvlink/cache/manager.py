@@ -24,6 +24,7 @@ class Cache(Held):
         super().__init__()
         self.id, self.layout, self.memory, self.tag = id, layout, memory, tag
         self.on_gone: list[Callable[[], None]] | None = None  # a list once it has been freed
+        self.unpin: Callable[[], None] | None = None  # run before the memory goes; takes a hold
         starts: dict[int, list[int]] = {}
         for layer, bases in zip(layout.layer_ids, memory.bases.tolist(), strict=True):
             for base in bases:
@@ -31,7 +32,10 @@ class Cache(Held):
         self.twins = [layers for layers in starts.values() if len(layers) > 1]
 
     def settle(self) -> None:
-        if self.on_gone and not self.holds:
+        if self.on_gone and not self.holds and self.unpin:
+            unpin, self.unpin = self.unpin, None
+            unpin()
+        elif self.on_gone and not self.holds:
             waiting, self.on_gone = self.on_gone, []
             self.memory = Memory(np.empty((0, 0), np.int64), [], self.memory.device)
             for tell in waiting:

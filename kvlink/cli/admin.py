@@ -21,7 +21,7 @@ def _connect(control: str | None, config: Path | None) -> kvlink.Client:
 
 def link(
     address: Annotated[str, _ADDRESS],
-    transport: Annotated[str, typer.Option(help="auto, tcp or local.")] = "auto",
+    transport: Annotated[str, typer.Option(help="auto, tcp, local, nixl or mooncake.")] = "auto",
     control: Control = None,
     config: Config = None,
     json: Json = False,

@@ -38,7 +38,7 @@ def demo(
     max_new_tokens: Annotated[
         int, typer.Option(metavar="N", min=1, help="How many tokens to generate.")
     ] = 20,
-    transport: Annotated[str, typer.Option(help="auto, tcp or local.")] = "auto",
+    transport: Annotated[str, typer.Option(help="auto, tcp, local, nixl or mooncake.")] = "auto",
     json: Json = False,
 ) -> None:
     """Prefill a prompt in one process, decode it in another, and check the tokens."""

@@ -14,6 +14,7 @@ from kvlink.settings import Settings
 from kvlink.timers import Timer, Timers
 from kvlink.transport import tls
 from kvlink.transport.channel import Channel
+from kvlink.transport.fabrics import Fabrics
 from kvlink.transport.staging import Staging
 
 Action = Callable[[], None]
@@ -54,6 +55,7 @@ class Context:
         self.caches = CacheManager(settings, first_cache_id)
         self.keys = Keys(settings, runtime.timers)
         self.staging = Staging(settings.max_staging_bytes)
+        self.fabrics = Fabrics(settings, identity.address)
         self.errors: Counter[str] = Counter()
         self.new_id = itertools.count(1).__next__
         self.hurry: Action = lambda: None  # a transfer is starting

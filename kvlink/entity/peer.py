@@ -37,6 +37,7 @@ class Peer:
         self.pulse: Entity | None = None
         self.transport, self.why = "tcp", ""
         self.memory: PeerMemory | None = None
+        self.fabrics: dict[str, set[str]] = {}  # those agreed, with its servers that we have read
         self.our_ways: tuple[str, ...] = ()  # in which we read its memory
         self.its_ways: tuple[str, ...] = ()
         self.layouts: dict[tuple[int, str], Layout] = {}  # of its caches, by id and tag
@@ -129,9 +130,16 @@ class Peer:
         self.error, self.pulse, self.memory = error, None, None
         for entity in list(self.entities):
             entity.stop(error)
+        if self.fabrics:
+            self.context.runtime.spawn(self._leave_fabrics)
         on_lost, self.on_lost, self.on_ended = self.on_lost, None, None
         if on_lost is not None:
             on_lost(error)
+
+    def _leave_fabrics(self) -> None:
+        for name, servers in list(self.fabrics.items()):
+            for server in list(servers):
+                self.context.fabrics.opened[name].forget(server)
 
     def status(self) -> dict[str, Any]:
         return {

@@ -30,7 +30,7 @@ from kvlink.values import Place
 
 _READV_RUN_BYTES = 1024  # the kernel pins pages for each run of the sender's: the socket wins below
 _SCATTER_RUN_BYTES = 512
-_MAX_OFFERED_BLOCKS = 1 << 19  # a push by id carries two tables in one message
+MAX_OFFERED_BLOCKS = 1 << 19  # a push by id carries two tables in one message
 
 
 def _token(session: bytes, side: str) -> bytes:
@@ -58,7 +58,7 @@ def offer(
 ) -> Offer | None:
     """What a receiver with these `ways` needs to read `source` itself, if it can."""
     memory, segment = source.memory, source.memory.segment
-    if len(table) > _MAX_OFFERED_BLOCKS:
+    if len(table) > MAX_OFFERED_BLOCKS:
         return None
     if segment is not None and "mapped" in ways:
         mapping = Mapping(segment.name, segment.fd, segment.mapped.address, segment.mapped.nbytes)
@@ -139,7 +139,7 @@ class PeerMemory:
             if offered.mapping is not None:
                 self._read_mapped(offered, offered.mapping, target, staging, check)
                 return "mapped"
-            self._read_process(_offered_walk(offered, 0, target.walk), target, staging, check)
+            self._read_process(offered_walk(offered, 0, target.walk), target, staging, check)
             return "readv"
         except OSError as error:
             raise LinkError(f"cannot read the peer's memory: {error.strerror}") from None
@@ -148,7 +148,7 @@ class PeerMemory:
         self, offered: Offer, mapping: Mapping, target: Span, staging: Staging, check: Check
     ) -> None:
         mapped = self._map(mapping)
-        source = _offered_walk(offered, mapped.address - mapping.address, target.walk)
+        source = offered_walk(offered, mapped.address - mapping.address, target.walk)
         if not fits(offered.layout, source.bases - mapped.address, mapped.nbytes):
             raise InvalidRequestError("the offered tensors lie outside their memory")
         copy(Span(Memory(source.bases, [[mapped]]), source), target, staging, check)
@@ -187,7 +187,7 @@ def _cut_bytes(layout: Layout, cut: Cut) -> int:
     )
 
 
-def _offered_walk(offered: Offer, shift: int, target: Walk) -> Walk:
+def offered_walk(offered: Offer, shift: int, target: Walk) -> Walk:
     layout, cut = offered.layout, offered.cut
     layouts.require_sound(layout)
     if _cut_bytes(layout, cut) != target.nbytes:  # first, as a walk takes memory in proportion

@@ -102,7 +102,7 @@ def test_the_usual_axis_orders_reach_each_other(cluster, verb, allocated):
         into = cluster.destinations((model, Deployment(2, order=theirs, allocated=allocated), 19))
         paths.update(*(result.paths for result in cluster.move(verb, sources, into)))
     local = "mapped" if allocated else "readv"
-    assert ("socket" if cluster.transport == "tcp" else local) in paths
+    assert {"tcp": "socket", "local": local}.get(cluster.transport, cluster.transport) in paths
 
 
 def test_two_heads_on_four_ranks_are_0_0_1_1_and_each_moves_back_once(cluster, verb):

@@ -1,0 +1,198 @@
+"""One fabric in this process: a port that peers read from, and another that reads.
+
+Neither library can cancel a read. So reads go a window at a time, and a window that will not end
+is stopped by closing the reading port. Other reads then repeat their window on a new one.
+"""
+
+import contextlib
+import mmap
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+
+import numpy as np
+
+from kvlink.cache.memory import Memory, Segment
+from kvlink.cache.window import Ints
+from kvlink.errors import ClosedError, KVLinkError, LinkError, printable
+from kvlink.protocol import Sample, Ticket
+from kvlink.transport.fabrics import runs
+from kvlink.transport.fabrics.library import Library, Status
+from kvlink.transport.fabrics.port import Port
+from kvlink.transport.staging import Check, Span
+
+SHORTEST_RUN_BYTES = 1024  # each run is a request to the library: the socket wins below
+_GRACE_S = 0.25  # for the window of a read that has been stopped
+_EAGER_S, _PAUSE_S = 0.1, 0.002  # a window that takes longer is polled slowly
+_TOKEN_BYTES = 16
+
+
+def _page() -> tuple[Memory, Segment]:
+    segment = Segment("kvlink-sample", mmap.PAGESIZE)
+    return Memory(np.array([[segment.mapped.address]]), [], segment=segment), segment
+
+
+class Fabric:
+    def __init__(self, name: str, kind: type[Library], host: str) -> None:
+        self.name, self._kind, self._host = name, kind, host
+        self._lock = threading.Lock()  # never taken under a port's
+        self._closed = False
+        self._ports: list[Port] = []
+        self._current: dict[bool, Port] = {}  # by whether it serves
+        self._turns = weakref.WeakValueDictionary[str, threading.Semaphore]()
+        self._shown, self._page = _page()
+        self._token = secrets.token_bytes(_TOKEN_BYTES)
+        self._page.mapped.array()[:_TOKEN_BYTES] = list(self._token)
+        self.sample()
+
+    @contextlib.contextmanager
+    def _port(self, *, serves: bool) -> Iterator[Port]:
+        """An open port, locked. What its library raises becomes a LinkError."""
+        try:
+            while True:
+                with self._lock:
+                    if self._closed:
+                        raise ClosedError("the daemon has closed")
+                    port = self._current.get(serves)
+                    if port is None or port.retired:
+                        port = Port(self.name, self._kind, self._host, serves=serves)
+                        self._current[serves] = port
+                        self._ports = [*(p for p in self._ports if not p.closed), port]
+                with port.lock:
+                    if not port.retired:
+                        yield port
+                        return
+        except KVLinkError:
+            raise
+        except Exception as error:
+            raise self._failed(error) from None
+
+    def _failed(self, why: object) -> LinkError:
+        return LinkError(f"{self.name} failed: {printable(str(why)):.300}")
+
+    def sample(self) -> Sample:
+        """Something for a peer to read, which shows that the fabric reaches us."""
+        with self._port(serves=True) as port:
+            return Sample(port.ticket(self._shown), self._page.mapped.address, self._token)
+
+    def try_out(self, sample: Sample, check: Check) -> None:
+        memory, page = _page()
+        window = np.array([[sample.address, page.mapped.address, _TOKEN_BYTES]])
+        try:
+            self._read_window(sample.ticket, window, memory, check)
+        finally:
+            self.unpin(memory)
+        if page.mapped.array()[:_TOKEN_BYTES].tobytes() != sample.token:
+            raise self._failed("it reached another process than the peer")
+
+    @contextlib.contextmanager
+    def offering(self, memory: Memory) -> Iterator[Ticket]:
+        """A peer may read `memory` while in here. After a failure its reads may still come."""
+        with self._port(serves=True) as port:
+            ticket = port.ticket(memory)
+            port.offers += 1
+        try:
+            yield ticket
+        except BaseException:
+            with port.lock:
+                port.abandoned(memory)
+            raise
+        finally:
+            with port.lock:
+                port.offers -= 1
+                if port.retired and not port.offers:
+                    port.close()
+
+    def read(self, ticket: Ticket, source: Iterator[Ints], target: Span, check: Check) -> None:
+        """Fill `target`. However this ends, the library has stopped writing to it."""
+        for window in runs.windows(source, target.walk.vectors()):
+            self._read_window(ticket, window, target.memory, check)
+
+    def _turn(self, server: str) -> threading.Semaphore:
+        """One window at a time to each server, so that what we know of it can change between."""
+        with self._lock:
+            return self._turns.setdefault(server, threading.Semaphore())
+
+    def _read_window(self, ticket: Ticket, window: Ints, memory: Memory, check: Check) -> None:
+        turn = self._turn(ticket.server)
+        while not turn.acquire(timeout=0.02):
+            check()
+        try:
+            while not self._attempt(ticket, window, memory, check):
+                pass
+        finally:
+            turn.release()
+
+    def _attempt(self, ticket: Ticket, window: Ints, memory: Memory, check: Check) -> bool:
+        """False if the port closed under it."""
+        check()
+        with self._port(serves=False) as port:
+            port.pin(memory)
+            try:
+                if not port.library.connect(ticket):
+                    port.close()
+                    return False
+                read = port.library.start(ticket, window, memory.device)
+            except BaseException:
+                port.close()
+                raise
+        status, started = Status.running, time.monotonic()
+        try:
+            while (status := self._poll(port, read)) is Status.running:
+                check()
+                eager = time.monotonic() - started < _EAGER_S
+                time.sleep(self._kind.poll_s if eager else _PAUSE_S)
+        finally:
+            if status is Status.running:
+                self._stop(port, read)
+        if status is Status.failed:
+            raise self._failed("the peer's memory could not be read")
+        return status is Status.done
+
+    def _poll(self, port: Port, read: object) -> Status:
+        """Here `lost` means that another read has closed the port."""
+        with port.lock:
+            if port.closed:
+                return Status.lost
+            try:
+                status = port.library.poll(read)
+            except Exception as error:
+                port.close()
+                raise self._failed(error) from None
+            if status is Status.lost:
+                port.close()
+                return Status.failed
+            return status
+
+    def _stop(self, port: Port, read: object) -> None:
+        deadline = time.monotonic() + _GRACE_S
+        with contextlib.suppress(LinkError):  # which has closed the port
+            while self._poll(port, read) is Status.running:
+                if time.monotonic() > deadline:
+                    with port.lock:
+                        port.close()
+                time.sleep(self._kind.poll_s)
+
+    def forget(self, server: str) -> None:
+        """Drop our connection to a server. A link that still uses it connects again."""
+        with self._turn(server):
+            if (port := self._current.get(False)) is not None:
+                with port.lock, contextlib.suppress(Exception):  # it may have dropped it itself
+                    if not port.closed:
+                        port.library.forget(server)
+
+    def unpin(self, memory: Memory) -> None:
+        for port in self._ports:
+            with port.lock:
+                port.unpin(memory)
+                if port.retired and not port.offers:
+                    port.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for port in self._ports:
+            with port.lock:
+                port.close()
