@@ -37,7 +37,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tls_key: str | None = None
     tls_ca: str | None = None
     checksum: bool = False  # either end of a link turns it on for both
-    fabrics: str | None = None  # that a peer may have us open, with commas; None: all on loopback
+    fabrics: str | None = None  # opened at the start, with commas; None: on demand, on loopback
 
     stripes: Count = msgspec.field(default_factory=_stripes)  # connections for one transfer
     connections: Count = 8  # a link's, for each of: large transfers, small ones, other requests
@@ -62,7 +62,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 def fabrics_named(text: str) -> tuple[str, ...]:
     names = tuple(text.replace(",", " ").split())
-    if names != ("none",) and not set(names) <= set(FABRICS):
+    if names == ("none",):
+        return ()
+    if not set(names) <= set(FABRICS):
         raise InvalidRequestError(
             f"bad setting: fabrics is {text!r:.80}: name {' or '.join(FABRICS)}, both, or none"
         )

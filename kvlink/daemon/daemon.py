@@ -30,6 +30,7 @@ class Daemon:
         self.core.context.hurry, self.core.relax = switching.hurry, switching.relax
         self._listener.start(self.core)
         try:
+            self.core.context.fabrics.open_named()
             if settings.control is not None:
                 from kvlink.daemon.control import Control  # ZeroMQ, only where it is used
 

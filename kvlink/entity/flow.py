@@ -93,8 +93,9 @@ def _read_fabric(
         raise LinkError(f"{peer.address} offered memory over a fabric that was not agreed")
     peer.fabrics[ticket.fabric].add(ticket.server)
     _unpin_when_freed(peer.context, side.cache)
-    source = local.offered_walk(offer, 0, target.walk).vectors()
-    peer.context.fabrics.opened[ticket.fabric].read(ticket, source, target, check)
+    source = local.offered_walk(offer, 0, target.walk)
+    fabric = peer.context.fabrics.opened[ticket.fabric]
+    fabric.read(ticket, source, target, peer.context.staging, check)
     return ticket.fabric
 
 

@@ -6,6 +6,7 @@ import pytest
 
 import kvlink
 from kvlink.transport.fabrics import fabric
+from tests.support.nodes import Fleet
 
 
 def pytest_sessionstart():
@@ -45,4 +46,13 @@ def kept_open(name):
 def short_runs_too(request, monkeypatch):
     """Resharding's tiny models would otherwise go over the socket."""
     if "cluster" in request.fixturenames:
-        monkeypatch.setattr(fabric, "SHORTEST_RUN_BYTES", 0)
+        monkeypatch.setattr(fabric, "SHORTEST_RUN_BYTES", 16)
+
+
+@pytest.fixture(autouse=True)
+def opened_before_a_short_handshake(monkeypatch, name):
+    def serve(self, *args, real=Fleet.serve, **settings):
+        early = {"fabrics": name} if "peer_timeout_s" in settings else {}
+        return real(self, *args, **early | settings)
+
+    monkeypatch.setattr(Fleet, "serve", serve)

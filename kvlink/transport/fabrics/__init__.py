@@ -39,6 +39,11 @@ class Fabrics:
             users.add(self)
             return self.opened[name]
 
+    def open_named(self) -> None:
+        """Those in the settings, at the start: loading a library can outlast a handshake."""
+        for name in fabrics_named(self._settings.fabrics or ""):
+            self.open(name)
+
     def open_for_peer(self, name: str) -> Fabric:
         """The library's ports have no secret, so a peer's wish alone does not open them."""
         if self._settings.fabrics is not None:

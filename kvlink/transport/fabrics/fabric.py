@@ -5,23 +5,24 @@ is stopped by closing the reading port. Other reads then repeat their window on 
 """
 
 import contextlib
-import mmap
+import functools
 import secrets
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from kvlink.cache.memory import Memory, Segment
+from kvlink.cache.memory import Memory
+from kvlink.cache.walk import Batch, Walk
 from kvlink.cache.window import Ints
 from kvlink.errors import ClosedError, KVLinkError, LinkError, printable
 from kvlink.protocol import Sample, Ticket
-from kvlink.transport.fabrics import runs
 from kvlink.transport.fabrics.library import Library, Status
 from kvlink.transport.fabrics.port import Port
-from kvlink.transport.staging import Check, Span
+from kvlink.transport.fabrics.runs import Runs, windows
+from kvlink.transport.staging import Buffer, Check, End, Span, Staging, Wait, relay
 
 SHORTEST_RUN_BYTES = 1024  # each run is a request to the library: the socket wins below
 _GRACE_S = 0.25  # for the window of a read that has been stopped
@@ -29,9 +30,18 @@ _EAGER_S, _PAUSE_S = 0.1, 0.002  # a window that takes longer is polled slowly
 _TOKEN_BYTES = 16
 
 
-def _page() -> tuple[Memory, Segment]:
-    segment = Segment("kvlink-sample", mmap.PAGESIZE)
-    return Memory(np.array([[segment.mapped.address]]), [], segment=segment), segment
+def _over(buffer: Buffer) -> Memory:
+    return Memory(np.array([[buffer.ctypes.data]]), [[buffer]])
+
+
+class _Reader(End):
+    def __init__(self, fill: Callable[[Iterator[Ints]], None]) -> None:
+        super().__init__(None)
+        self._fill = fill
+
+    def fill(self, batches: list[Batch], buffer: Buffer) -> Wait:
+        self._fill(iter([np.array([[buffer.ctypes.data, len(buffer)]])]))
+        return None
 
 
 class Fabric:
@@ -42,9 +52,8 @@ class Fabric:
         self._ports: list[Port] = []
         self._current: dict[bool, Port] = {}  # by whether it serves
         self._turns = weakref.WeakValueDictionary[str, threading.Semaphore]()
-        self._shown, self._page = _page()
         self._token = secrets.token_bytes(_TOKEN_BYTES)
-        self._page.mapped.array()[:_TOKEN_BYTES] = list(self._token)
+        self._shown = _over(np.array(list(self._token), np.uint8))
         self.sample()
 
     @contextlib.contextmanager
@@ -75,16 +84,16 @@ class Fabric:
     def sample(self) -> Sample:
         """Something for a peer to read, which shows that the fabric reaches us."""
         with self._port(serves=True) as port:
-            return Sample(port.ticket(self._shown), self._page.mapped.address, self._token)
+            return Sample(port.ticket(self._shown), self._shown.bases.item(), self._token)
 
     def try_out(self, sample: Sample, check: Check) -> None:
-        memory, page = _page()
-        window = np.array([[sample.address, page.mapped.address, _TOKEN_BYTES]])
+        memory = _over(found := np.zeros(_TOKEN_BYTES, np.uint8))
+        window = np.array([[sample.address, found.ctypes.data, _TOKEN_BYTES]])
         try:
             self._read_window(sample.ticket, window, memory, check)
         finally:
             self.unpin(memory)
-        if page.mapped.array()[:_TOKEN_BYTES].tobytes() != sample.token:
+        if found.tobytes() != sample.token:
             raise self._failed("it reached another process than the peer")
 
     @contextlib.contextmanager
@@ -105,10 +114,26 @@ class Fabric:
                 if port.retired and not port.offers:
                     port.close()
 
-    def read(self, ticket: Ticket, source: Iterator[Ints], target: Span, check: Check) -> None:
+    def read(
+        self, ticket: Ticket, source: Walk, target: Span, staging: Staging, check: Check
+    ) -> None:
         """Fill `target`. However this ends, the library has stopped writing to it."""
-        for window in runs.windows(source, target.walk.vectors()):
-            self._read_window(ticket, window, target.memory, check)
+        theirs = Runs(source.vectors())
+
+        def fill(memory: Memory, vectors: Iterator[Ints]) -> None:
+            for window in windows(theirs, Runs(vectors)):
+                self._read_window(ticket, window, memory, check)
+
+        if target.walk.mean_run >= min(SHORTEST_RUN_BYTES, source.mean_run):
+            fill(target.memory, target.walk.vectors())
+            return
+        with staging.receiving.slot(check, target) as slot:
+            memory = _over(slot.buffer)
+            try:
+                end = _Reader(functools.partial(fill, memory))
+                relay(end, slot.end(target), slot.buffer, check)
+            finally:
+                self.unpin(memory)
 
     def _turn(self, server: str) -> threading.Semaphore:
         """One window at a time to each server, so that what we know of it can change between."""

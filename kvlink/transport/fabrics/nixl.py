@@ -3,7 +3,9 @@
 Releasing a request does not stop it, and one that has failed may have parts that still run.
 """
 
+import ctypes
 import importlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,10 +31,16 @@ def _bindings() -> Any:
     raise missing("nixl", errors[0])
 
 
+def _without_rdma() -> bool:
+    return os.environ.get("UCX_TLS") == "tcp" or not os.path.exists("/dev/infiniband")
+
+
 class Nixl(Library):
     poll_s = 0.0  # over TCP, polling is what moves the bytes
 
     def __init__(self, name: str, host: str, *, serves: bool) -> None:
+        if _without_rdma():  # the wheel's InfiniBand modules crash the process as it exits
+            os.environ.setdefault("UCX_MODULES", "^ib,rdmacm")
         self._api = api = _bindings()
         config = api.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = serves, _IDLE_POLL_US
@@ -41,7 +49,7 @@ class Nixl(Library):
         options = {"engine_config": "NET_DEVICES=lo"} if address.names_loopback(host) else {}
         self._agent.createBackend("UCX", options)
         self._loaded: dict[str, tuple[int, set[bytes]]] = {}  # by server: its epoch, and routes
-        self._requests: set[int] = set()
+        self._requests: dict[int, str] = {}  # unfinished, with the device that each fills
 
     def _place(self, device: str) -> tuple[Any, int]:
         kind, _, index = device.partition(":")
@@ -88,23 +96,29 @@ class Nixl(Library):
         ours = self._runs(runs[:, 1], runs[:, 2], device)
         read = self._api.NIXL_READ
         request: int = self._agent.createXferReq(read, ours, theirs, ticket.server, "", [])
-        self._requests.add(request)
         self._agent.postXferReq(request, "")
+        self._requests[request] = device
         return request
 
     def poll(self, read: int) -> Status:
+        device = self._requests.pop(read)  # first, as most failures raise
         status = self._agent.getXferStatus(read)
         if status == self._api.NIXL_IN_PROG:
+            self._requests[read] = device
             return Status.running
         if status != self._api.NIXL_SUCCESS:
             return Status.lost
-        self._requests.remove(read)
         self._agent.releaseXferReq(read)
         return Status.done
 
     def close(self) -> None:
         try:
-            while self._requests:
-                self._agent.releaseXferReq(self._requests.pop())
+            if set(self._requests.values()) == {"cpu"} and _without_rdma():
+                # UCX aborts a server whose reader hangs up with replies due. Here bytes land only
+                # while the agent is polled, so it is left open, and never touched again.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._agent))
+                return
+            for request in self._requests:
+                self._agent.releaseXferReq(request)
         finally:
             del self._agent  # the last reference: UCX's worker and connections end here

@@ -4,6 +4,8 @@ import secrets
 import threading
 from dataclasses import dataclass
 
+import numpy as np
+
 from kvlink.cache.memory import Memory
 from kvlink.errors import InvalidRequestError
 from kvlink.protocol import Ticket
@@ -103,6 +105,8 @@ def _regions(memory: Memory) -> list[tuple[Region, object]]:
     if memory.segment is not None:
         mapped = memory.segment.mapped
         return [(Region(mapped.address, mapped.nbytes, "cpu"), mapped)]
+    if isinstance(buffer := memory.tensors[0][0], np.ndarray):
+        return [(Region(buffer.ctypes.data, buffer.nbytes, "cpu"), buffer)]
     found: dict[Region, object] = {}
     for storage in (tensor.untyped_storage() for layer in memory.tensors for tensor in layer):
         if not storage.data_ptr():

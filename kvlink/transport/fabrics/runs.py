@@ -10,30 +10,35 @@ WINDOW_RUNS = 512  # Mooncake queues 1,024 for a peer, and refuses more
 WINDOW_BYTES = 16 << 20  # a cancel waits for one window
 
 
-def windows(theirs: Iterator[Ints], ours: Iterator[Ints]) -> Iterator[Ints]:
-    """Rows of (their address, our address, length), from two streams of (address, length)."""
-    a, b = next(theirs, None), next(ours, None)
-    while a is not None and b is not None:
-        a_ends, b_ends = (side[:WINDOW_RUNS, 1].cumsum() for side in (a, b))
-        stop = min(a_ends[-1], b_ends[-1], WINDOW_BYTES)
-        ends = np.union1d(a_ends, b_ends)
+class Runs:
+    """What is left of a stream of (address, length) arrays. It changes them as it goes."""
+
+    def __init__(self, vectors: Iterator[Ints]) -> None:
+        self._more, self._runs = vectors, np.empty((0, 2), np.int64)
+
+    def ends(self) -> Ints:
+        """Where each of the next runs ends in the stream. Empty at its end."""
+        if not len(self._runs):
+            self._runs = next(self._more, self._runs)
+        return self._runs[:WINDOW_RUNS, 1].cumsum()
+
+    def take(self, own_ends: Ints, starts: Ints, stop: int) -> Ints:
+        """The addresses at these offsets. The stream moves on to `stop`."""
+        runs, index = self._runs, own_ends.searchsorted(starts, "right")
+        addresses: Ints = runs[index, 0] + runs[index, 1] - (own_ends[index] - starts)
+        whole = int(own_ends.searchsorted(stop, "right"))
+        part = stop - (own_ends[whole - 1] if whole else 0)
+        self._runs = runs[whole:]
+        self._runs[:1] += (part, -part)
+        return addresses
+
+
+def windows(theirs: Runs, ours: Runs) -> Iterator[Ints]:
+    """Rows of (their address, our address, length), until either stream ends."""
+    while len(a := theirs.ends()) and len(b := ours.ends()):
+        stop = min(a[-1], b[-1], WINDOW_BYTES)
+        ends = np.union1d(a, b)
         ends = np.append(ends[ends < stop], stop)[:WINDOW_RUNS]
         lengths = np.diff(ends, prepend=0)
-        starts = ends - lengths
-        yield np.stack([_at(a, a_ends, starts), _at(b, b_ends, starts), lengths], axis=1)
-        a, b = _rest(a, a_ends, ends[-1], theirs), _rest(b, b_ends, ends[-1], ours)
-
-
-def _at(runs: Ints, ends: Ints, offsets: Ints) -> Ints:
-    index = ends.searchsorted(offsets, "right")
-    addresses: Ints = runs[index, 0] + runs[index, 1] - (ends[index] - offsets)
-    return addresses
-
-
-def _rest(runs: Ints, ends: Ints, taken: int, more: Iterator[Ints]) -> Ints | None:
-    whole = int(ends.searchsorted(taken, "right"))
-    if whole == len(runs):
-        return next(more, None)
-    part = taken - (ends[whole - 1] if whole else 0)
-    runs[whole] += (part, -part)
-    return runs[whole:]
+        starts, stop = ends - lengths, ends[-1]
+        yield np.stack([theirs.take(a, starts, stop), ours.take(b, starts, stop), lengths], axis=1)
