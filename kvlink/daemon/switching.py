@@ -8,6 +8,9 @@ unless another is waiting.
 import sys
 import threading
 
+# Each waiting thread wakes once an interval, so with many it grows back, or they do nothing else.
+_THREADS = 48
+
 _lock = threading.Lock()
 _hurried: set["Switching"] = set()
 _restore: list[float] = []  # the interval that we found, and the one that we set
@@ -16,16 +19,19 @@ _restore: list[float] = []  # the interval that we found, and the one that we se
 class Switching:
     def __init__(self, interval_s: float) -> None:
         self._interval_s = interval_s
-        self._wanted = False
+        self._wanted, self._crowd = False, 0
 
     def hurry(self) -> None:
         self._wanted = True
-        if self._interval_s and self not in _hurried:
-            with _lock:
-                if not _hurried and (found := sys.getswitchinterval()) > self._interval_s:
-                    sys.setswitchinterval(self._interval_s)
-                    _restore[:] = found, sys.getswitchinterval()
-                _hurried.add(self)
+        crowd = 1 + threading.active_count() // _THREADS
+        if not self._interval_s or (self in _hurried and crowd == self._crowd):
+            return
+        with _lock:
+            self._crowd, current = crowd, sys.getswitchinterval()
+            found = _restore[0] if _restore and current == _restore[1] else current
+            sys.setswitchinterval(min(found, self._interval_s * crowd**2))
+            _restore[:] = found, sys.getswitchinterval()
+            _hurried.add(self)
 
     def relax(self, *, now: bool = False) -> None:
         """Takes effect if there has been no `hurry` since the last call."""
