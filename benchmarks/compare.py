@@ -123,6 +123,8 @@ def verdicts(rows):
                 (best_ms, rival), target = min(timed), speeds[LARGE.index(workload)]
                 ratio = best_ms / ours_ms
                 yield workload, name, f"{ratio:.2f}x the speed of {rival}", target, ratio >= target
+            else:
+                print(f"unchecked {workload}, {name}: no peer was timed")
         elif small and (workload, small[0]) in ms:
             ratio = ours_ms / ms[workload, small[0]]
             yield (

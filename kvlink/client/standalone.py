@@ -168,6 +168,8 @@ class Standalone(Home):
         self._heard = time.monotonic()
         id, outcome = answer.call_id, answer.value
         if id == _DETACH_ID:
+            while self._read_lifeline():
+                pass
             raise ClosedError("the client has closed")
         if answer.error is not None:
             error = errors.rebuild(answer.error.kind, answer.error.text)

@@ -107,7 +107,8 @@ class Control:
             self._context.count(error)
             self._post(route, id, error)
             return
-        client.heard = self._context.now()
+        if not client.early:  # so that a gap in its turns counts as silence
+            client.heard = self._context.now()
         if client.route != route or len(client.early) >= _MAX_EARLY:  # messages may have been lost
             self._drop(client)
         elif envelope.turn < client.turn:
@@ -115,7 +116,7 @@ class Control:
         else:
             client.early[envelope.turn] = envelope
             while (due := client.early.pop(client.turn, None)) is not None:
-                client.turn += 1
+                client.turn, client.heard = client.turn + 1, self._context.now()
                 self._call(client, due)
 
     def _call(self, client: _Client, envelope: calls.Envelope) -> None:
@@ -131,7 +132,8 @@ class Control:
         if isinstance(call, calls.Alive):
             self._send(client, id, None)
         elif isinstance(call, calls.Detach):
-            client.session.close(lambda: self._send(client, id, None))
+            # Not by the shortcut, where it could overtake the last answers.
+            client.session.close(lambda: self._post(client.route, id, None))
         else:
             client.session.handle(id, call)
 
@@ -235,7 +237,7 @@ class Control:
         for client in list(self._clients.values()):
             if stalled:  # we were the silent one
                 client.heard = now
-            elif client.lifeline is None and now - client.heard > calls.SILENCE_S:
+            elif (client.early or not client.lifeline) and now - client.heard > calls.SILENCE_S:
                 self._drop(client)
         for sock, owner in list(self._lifelines.values()):
             if isinstance(owner, float) and now - owner > _STALLED_S:

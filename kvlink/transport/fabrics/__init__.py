@@ -45,10 +45,11 @@ class Fabrics:
             self.open(name)
 
     def open_for_peer(self, name: str) -> Fabric:
-        """The library's ports have no secret, so a peer's wish alone does not open them."""
+        """The library's ports have no secret, so a peer opens them only where ours has none."""
+        guarded = self._settings.secret or self._settings.tls_cert
         if self._settings.fabrics is not None:
             allowed = fabrics_named(self._settings.fabrics)
-        elif address.names_loopback(address.split(self._settings.listen)[0]):
+        elif not guarded and address.names_loopback(address.split(self._settings.listen)[0]):
             allowed = FABRICS
         else:
             allowed = tuple(self.opened)

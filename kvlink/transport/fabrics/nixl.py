@@ -13,10 +13,11 @@ import numpy as np
 
 from kvlink import address
 from kvlink.cache.window import Ints
-from kvlink.errors import InvalidRequestError
+from kvlink.errors import CapacityError, InvalidRequestError
 from kvlink.protocol import Ticket
 from kvlink.transport.fabrics.library import Library, Region, Status, missing
 
+_MAX_LEFT_OPEN = 256
 _IDLE_POLL_US = 10_000  # events wake the progress thread sooner
 
 
@@ -32,13 +33,20 @@ def _bindings() -> Any:
 
 
 def _without_rdma() -> bool:
-    return os.environ.get("UCX_TLS") == "tcp" or not os.path.exists("/dev/infiniband")
+    only_tcp = set(os.environ.get("UCX_TLS", "all").split(",")) <= {"tcp", "self"}
+    return only_tcp or not os.path.exists("/dev/infiniband")
 
 
 class Nixl(Library):
     poll_s = 0.0  # over TCP, polling is what moves the bytes
+    _left_open = 0
 
     def __init__(self, name: str, host: str, *, serves: bool) -> None:
+        if Nixl._left_open >= _MAX_LEFT_OPEN and not serves:
+            raise CapacityError(
+                f"nixl over TCP has been stopped in mid-read {_MAX_LEFT_OPEN} times, and each keeps "
+                "its sockets: restart this process, or use the transport tcp"
+            )
         if _without_rdma():  # the wheel's InfiniBand modules crash the process as it exits
             os.environ.setdefault("UCX_MODULES", "^ib,rdmacm")
         self._api = api = _bindings()
@@ -117,6 +125,7 @@ class Nixl(Library):
                 # UCX aborts a server whose reader hangs up with replies due. Here bytes land only
                 # while the agent is polled, so it is left open, and never touched again.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._agent))
+                Nixl._left_open += 1
                 return
             for request in self._requests:
                 self._agent.releaseXferReq(request)
