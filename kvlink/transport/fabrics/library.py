@@ -65,5 +65,5 @@ class Library(ABC):
 
 def missing(name: str, error: Exception) -> InvalidRequestError:
     return InvalidRequestError(
-        f"transport {name!r} needs the {name} extra (pip install 'kvlink[{name}]'): {error}"
+        f"transport {name!r} needs the {name} extra (pip install '.[{name}]' in a clone): {error}"
     )

@@ -44,8 +44,8 @@ class Nixl(Library):
     def __init__(self, name: str, host: str, *, serves: bool) -> None:
         if Nixl._left_open >= _MAX_LEFT_OPEN and not serves:
             raise CapacityError(
-                f"nixl over TCP has been stopped in mid-read {_MAX_LEFT_OPEN} times, and each keeps "
-                "its sockets: restart this process, or use the transport tcp"
+                f"nixl over TCP has been stopped in mid-read {_MAX_LEFT_OPEN} times, and each "
+                "keeps its sockets: restart this process, or use the transport tcp"
             )
         if _without_rdma():  # the wheel's InfiniBand modules crash the process as it exits
             os.environ.setdefault("UCX_MODULES", "^ib,rdmacm")
