@@ -55,7 +55,7 @@ def test_a_missing_library_is_an_error_that_names_the_extra(fleet, monkeypatch, 
     for module in ("nixl_cu12._bindings", "nixl_cu13._bindings", "mooncake.engine"):
         monkeypatch.setitem(sys.modules, module, None)
     p, d = fleet.node(), fleet.node()
-    with pytest.raises(kvlink.InvalidRequestError, match=rf"kvlink\[{name}\]"):
+    with pytest.raises(kvlink.InvalidRequestError, match=rf"\.\[{name}\]"):
         d.link(p.address, transport=name)
     assert d.link(p.address, transport="tcp").transport == "tcp"
 
