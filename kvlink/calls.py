@@ -5,7 +5,7 @@ As on links, a later version may append fields that have defaults, and add tags.
 
 import hashlib
 import hmac
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -189,6 +189,13 @@ class Layer(Call, frozen=True):
     layer: int
 
 
+class Emit(Call, frozen=True):
+    """An event of the client's own, for the daemon's subscribers. It has no answer."""
+
+    kind: Literal["pool.created", "pool.stored", "pool.removed"]
+    fields: dict[str, Any]
+
+
 class Attached(msgspec.Struct, frozen=True, tag="attached"):
     token: bytes
     address: str
@@ -225,6 +232,7 @@ class Ack(msgspec.Struct, frozen=True, tag="ack"):
 _Wire = (
     Attach | Alive | Detach | Status | MakeLink | Unlink | Check | Stat | Allocate | Alias | Free
     | SetTag | Publish | Expect | Pull | Push | Copy | Renew | Release | Cancel | Ready | Layer
+    | Emit
 )  # fmt: skip
 _Value = Attached | Allocated | Report | Ack | Link | CheckResult | TransferResult | KeyInfo | str
 

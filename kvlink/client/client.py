@@ -1,5 +1,6 @@
 """The client: everything an engine asks of kvlink."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -14,7 +15,7 @@ from kvlink.client.handle import Handle
 from kvlink.client.home import Home
 from kvlink.client.readiness import DeviceEvent, Readiness
 from kvlink.client.transfers import Lease, Transfer
-from kvlink.errors import CapacityError, InvalidRequestError
+from kvlink.errors import CapacityError, InvalidRequestError, KVLinkError
 from kvlink.protocol import Layout
 from kvlink.values import MAX_LAYERS, CheckResult, KeyInfo, Link, Shard, at_most, whole_number
 
@@ -283,6 +284,11 @@ class Client:
     ) -> Handle[None]:
         """End a key, here or at `peers`. One that has already ended is no error."""
         return self._about(calls.Release, key, peers, timeout_s)
+
+    def _emit(self, kind: Any, **fields: Any) -> None:
+        """Give the daemon's subscribers a pool event of plain data. It never waits or fails."""
+        with contextlib.suppress(KVLinkError):
+            self._home.tell(calls.Emit(kind, fields))
 
     def _about(
         self,

@@ -32,6 +32,8 @@ class Embedded(Home):
         if isinstance(call, _DEFERRED):
             self._context.hurry()
             self._context.runtime.soon(self._drain)
+        elif isinstance(call, calls.Emit):  # its caller may hold a lock that a callback needs
+            self._context.runtime.soon(self._drain)
         else:
             self._drain()
 

@@ -56,7 +56,7 @@ class Home:
             self.answered(id, error)
         return handle
 
-    def tell(self, call: calls.Cancel | calls.Ready) -> None:
+    def tell(self, call: calls.Cancel | calls.Ready | calls.Emit) -> None:
         """A call that has no answer."""
         if self.closed is None:
             self.post(0, call)

@@ -263,6 +263,9 @@ class Session:
             key.gate.open(call.layers)
             self._context.keys.changed(key)
 
+    def _emit(self, id: int, call: calls.Emit) -> None:
+        self._context.observer.emit(call.kind, call.fields)
+
     def _layer(self, id: int, call: calls.Layer) -> None:
         """One that has ended is not answered here: its client has the outcome, or soon will."""
         found = self._operations.get(call.call_id) or self._keys.get(call.call_id)
@@ -292,4 +295,5 @@ _HANDLERS: dict[type[calls.Call], Callable[[Session, int, Any], None]] = {
     calls.Cancel: Session._cancel,
     calls.Ready: Session._ready,
     calls.Layer: Session._layer,
+    calls.Emit: Session._emit,
 }

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from kvlink.cache.keys import Keys
 from kvlink.cache.manager import CacheManager
+from kvlink.entity.observer import Observer
 from kvlink.errors import KVLinkError
 from kvlink.protocol import Identity
 from kvlink.settings import Settings
@@ -57,6 +58,7 @@ class Context:
         self.staging = Staging(settings.max_staging_bytes)
         self.fabrics = Fabrics(settings, identity.address)
         self.errors: Counter[str] = Counter()
+        self.observer = Observer()
         self.new_id = itertools.count(1).__next__
         self.hurry: Action = lambda: None  # a transfer is starting
         self.link_count = 0  # in both directions
