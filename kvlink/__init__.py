@@ -3,6 +3,7 @@
 from kvlink.client.cache import Cache
 from kvlink.client.client import Client, connect, start
 from kvlink.client.handle import Handle
+from kvlink.client.pool import BlockPool, Reservation
 from kvlink.client.transfers import Lease, Transfer
 from kvlink.errors import (
     AuthError,
@@ -21,6 +22,7 @@ from kvlink.values import CheckResult, KeyInfo, Link, Region, Shard, TransferRes
 
 __all__ = [
     "AuthError",
+    "BlockPool",
     "BusyError",
     "Cache",
     "CancelledError",
@@ -39,6 +41,7 @@ __all__ = [
     "LinkError",
     "NotFoundError",
     "Region",
+    "Reservation",
     "Shard",
     "Transfer",
     "TransferResult",

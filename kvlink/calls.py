@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from kvlink.errors import ClosedError, InvalidRequestError
-from kvlink.protocol import Layout, Refusal, Seconds
+from kvlink.protocol import Layout, Refusal, Seconds, Traceparent
 from kvlink.values import MAX_LAYERS, MAX_REGIONS, CheckResult, KeyInfo, Link, Place, TransferResult
 
 VERSION = 1
@@ -127,6 +127,7 @@ class Publish(Call, frozen=True):
     keep: bool
     meta: bytes
     gated: bool  # nothing is touched before `Ready`
+    traceparent: Traceparent = None
 
 
 class Expect(Call, frozen=True):
@@ -134,6 +135,7 @@ class Expect(Call, frozen=True):
     places: Places
     timeout_s: Seconds
     gated: bool
+    traceparent: Traceparent = None
 
 
 class Pull(Call, frozen=True):
@@ -143,6 +145,7 @@ class Pull(Call, frozen=True):
     timeout_s: Seconds
     consume: bool
     gated: bool
+    traceparent: Traceparent = None
 
 
 class Push(Call, frozen=True):
@@ -152,6 +155,7 @@ class Push(Call, frozen=True):
     timeout_s: Seconds
     meta: bytes
     gated: bool
+    traceparent: Traceparent = None
 
 
 class Copy(Call, frozen=True):
@@ -159,6 +163,7 @@ class Copy(Call, frozen=True):
     targets: Places
     timeout_s: Seconds
     gated: bool
+    traceparent: Traceparent = None
 
 
 class Renew(Call, frozen=True):
@@ -189,11 +194,44 @@ class Layer(Call, frozen=True):
     layer: int
 
 
+class Epoch(Call, frozen=True):
+    """Asks how often a cache has slept or changed its tag, on any client's word."""
+
+    cache_id: int
+
+
 class Emit(Call, frozen=True):
     """An event of the client's own, for the daemon's subscribers. It has no answer."""
 
     kind: Literal["pool.created", "pool.stored", "pool.removed"]
     fields: dict[str, Any]
+
+
+class Order(Call, frozen=True):
+    """Steers the daemon."""
+
+    timeout_s: Seconds
+
+
+class Pause(Order, frozen=True):
+    paused: bool
+
+
+class Abort(Order, frozen=True):
+    keys: tuple[str, ...] | None  # None: every key and transfer
+
+
+class Drain(Order, frozen=True):
+    grace_s: Seconds | None  # None: the daemon's own
+
+
+class SwitchRole(Order, frozen=True):
+    role: str
+
+
+class Sleep(Order, frozen=True):
+    cache_id: int
+    asleep: bool
 
 
 class Attached(msgspec.Struct, frozen=True, tag="attached"):
@@ -232,7 +270,8 @@ class Ack(msgspec.Struct, frozen=True, tag="ack"):
 _Wire = (
     Attach | Alive | Detach | Status | MakeLink | Unlink | Check | Stat | Allocate | Alias | Free
     | SetTag | Publish | Expect | Pull | Push | Copy | Renew | Release | Cancel | Ready | Layer
-    | Emit
+    | Epoch | Emit
+    | Pause | Abort | Drain | SwitchRole | Sleep
 )  # fmt: skip
 _Value = Attached | Allocated | Report | Ack | Link | CheckResult | TransferResult | KeyInfo | str
 

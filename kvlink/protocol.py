@@ -20,6 +20,10 @@ Size = Annotated[int, Meta(ge=1, le=1 << 62)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Text = Annotated[str, Meta(max_length=300)]
 Nonce = Annotated[bytes, Meta(min_length=16, max_length=16)]
+_TRACE = r"-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
+# W3C Trace Context. Versions after 00 may append fields.
+TRACEPARENT = rf"\A(?:00{_TRACE}|(?!00|ff)[0-9a-f]{{2}}{_TRACE}(?:-[!-~]{{1,200}})?)\Z"
+Traceparent = Annotated[str, Meta(pattern=TRACEPARENT)] | None
 Transport = Literal["auto", "tcp", "local", "nixl", "mooncake"]
 
 
@@ -151,6 +155,7 @@ class Stripe(Value, frozen=True):
     transfer: Index
     total_bytes: Index  # of all this transfer's stripes on this link
     timeout_s: Seconds
+    traceparent: Traceparent = None
 
 
 class Piece(Value, frozen=True):
@@ -270,6 +275,7 @@ class Describe(Message, frozen=True, tag=20):
     serial: Index  # 0: whichever life of the key is there
     ticket: Size
     timeout_s: Seconds
+    traceparent: Traceparent = None
 
 
 class Described(Message, frozen=True, tag=21):
@@ -278,6 +284,7 @@ class Described(Message, frozen=True, tag=21):
     meta: bytes = b""
     ready: LayerIds | None = None  # the layers that may be read; None: all
     live: bool = True  # False: not expected now; `extents` are those of its last life, if any
+    traceparent: Traceparent = None  # the key's
 
 
 class Data(Message, frozen=True, tag=22):

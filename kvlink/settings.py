@@ -4,7 +4,7 @@ import difflib
 import os
 import socket
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -17,6 +17,7 @@ KIB, MIB = 1 << 10, 1 << 20
 FABRICS = ("nixl", "mooncake")
 
 Role = Literal["prefill", "decode", "mixed"]
+ROLES: tuple[str, ...] = get_args(Role)
 Count = Annotated[int, Meta(ge=1, le=1 << 40)]
 
 
@@ -31,6 +32,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     control_group: str | None = None  # may use an ipc:// control socket, beside our own user
     name: Annotated[str, Meta(max_length=255)] = msgspec.field(default_factory=socket.gethostname)
     role: Role = "mixed"
+    peers: tuple[str, ...] = ()  # linked at the start, and kept linked
+    drain_grace_s: Annotated[float, Meta(ge=0, le=1e6)] = 25.0  # Kubernetes kills after 30
     secret: str | None = None
     insecure: bool = False  # allow an address other than loopback with no secret
     tls_cert: str | None = None  # PEM files; all three turn on mutual TLS for links
@@ -38,6 +41,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tls_ca: str | None = None
     checksum: bool = False  # either end of a link turns it on for both
     fabrics: str | None = None  # that a peer may have us open, with commas; None: all on loopback
+
+    metrics: str | None = None  # host:port of /metrics and /healthz
+    events: str | None = None  # an endpoint, or "none"; None: beside an ipc:// control socket
+    log_format: Literal["plain", "json"] = "plain"  # of `kvlink serve`, like the level
+    log_level: Literal["debug", "info", "warning"] = "info"
+    log_interval_s: Annotated[float, Meta(ge=0, le=1e6)] = 10.0  # of a busy link's line; 0: none
 
     stripes: Count = msgspec.field(default_factory=_stripes)  # connections for one transfer
     connections: Count = 8  # a link's, for each of: large transfers, small ones, other requests
@@ -83,6 +92,18 @@ def parse(values: Mapping[str, object], *, from_text: bool = False) -> Settings:
     except msgspec.ValidationError as error:
         raise InvalidRequestError(f"bad setting: {str(error).replace('$.', '')}") from None
     address.split(settings.listen)
+    for peer in settings.peers:
+        try:
+            address.canonical(peer)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"bad setting: peers: {error}") from None
+    try:
+        if settings.metrics is not None:
+            address.split(settings.metrics)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"bad setting: metrics: {error}") from None
+    if 0 < settings.log_interval_s < 0.01:
+        raise InvalidRequestError("bad setting: log_interval_s is 0 for no lines, or at least 0.01")
     fabrics_named(settings.fabrics or "")
     if settings.secret is not None and not settings.secret.strip():
         raise InvalidRequestError("the secret is empty: give one, or leave it unset")

@@ -218,6 +218,9 @@ class TransferResult(msgspec.Struct, frozen=True, tag="transfer"):
 
     `transport` is the link's, or "copy". `paths` says how the bytes really went: a small transfer
     rides the "socket" on any link, and a large one may be "mapped" or read by "readv".
+
+    `seconds` is the sum of `wire_s` (bytes moved), `queue_s` (in line for a connection or a thread)
+    and `wait_s` (for a peer's answer, a key or a layer).
     """
 
     nbytes: int
@@ -226,6 +229,9 @@ class TransferResult(msgspec.Struct, frozen=True, tag="transfer"):
     transport: str
     meta: bytes
     paths: tuple[str, ...]
+    queue_s: float = 0.0
+    wait_s: float = 0.0
+    wire_s: float = 0.0
 
 
 class KeyInfo(msgspec.Struct, frozen=True, tag="key"):

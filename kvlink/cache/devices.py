@@ -133,6 +133,24 @@ def allocate(nbytes: int, device: str) -> torch.Tensor:
     return whole
 
 
+def give_back(whole: torch.Tensor) -> None:
+    """Return an allocation to the driver. Its views are unusable until `take_back`. Blocks."""
+    torch.accelerator.set_device_index(whole.device)
+    whole.untyped_storage().resize_(0)
+    torch.get_device_module(whole.device).empty_cache()
+
+
+def take_back(whole: torch.Tensor) -> None:
+    """Zeroed bytes under the same views, perhaps at another address. Blocks."""
+    device, nbytes = str(whole.device), len(whole)
+    torch.accelerator.set_device_index(device)
+    with _allocating, room_for(f"{nbytes} bytes on {device}"), _allocating_stream(device) as stream:
+        whole.untyped_storage().resize_(nbytes)
+        whole.zero_()
+        wait(stream.record_event())
+    adopt(whole)
+
+
 def adopt(whole: torch.Tensor) -> torch.Tensor:
     """Keep an allocation from being reused while the caller's stream still has work on it."""
     with contextlib.suppress(NotImplementedError):  # a backend with no streams

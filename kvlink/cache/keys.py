@@ -18,6 +18,7 @@ from kvlink.cache.holds import Held
 from kvlink.cache.manager import Cache, Side
 from kvlink.cache.overlaps import require_apart
 from kvlink.cache.plan import gather
+from kvlink.cache.stopwatch import Stopwatch
 from kvlink.errors import (
     BusyError,
     CancelledError,
@@ -41,6 +42,8 @@ Tell = Callable[[], None]
 
 class Key(Held):
     kind = ""
+    started = 0.0
+    traceparent: str | None = None
 
     def __init__(self, name: str, sides: Sequence[Side], life_s: float, *, shut: bool) -> None:
         super().__init__()
@@ -82,7 +85,7 @@ class Expect(Key):
 
     def __init__(self, name: str, sides: Sequence[Side], life_s: float, *, shut: bool) -> None:
         super().__init__(name, sides, life_s, shut=shut)
-        self.coverage = Coverage()
+        self.coverage, self.stopwatch = Coverage(), Stopwatch()
         self._stripes = Claims()  # so that no byte counts twice
         self._shares = Claims()  # so that two pushes cannot each land a part of the same share
         self.nbytes, self.transport = 0, ""
@@ -160,6 +163,8 @@ class Keys:
         self._unfinished: deque[int] = deque(maxlen=_REMEMBERED)  # serials that expired unready
         self.live: dict[str, Key] = {}
         self.unended: dict[Key, None] = {}  # the live ones, and closed ones that are still held
+        self.on_added: Callable[[Key], None] = lambda key: None
+        self.on_ended: Callable[[Key], None] = lambda key: None
 
     def check_name(self, name: str) -> None:
         try:
@@ -192,14 +197,16 @@ class Keys:
             del self.unended[key]
             if key.timer is not None:
                 self._timers.cancel(key.timer)
+            self.on_ended(key)
             on_end()
             for hold in holds:
                 hold.drop()
 
-        key.serial, key.on_end = next(self._serials), end
+        key.serial, key.on_end, key.started = next(self._serials), end, now
         self.live[key.name], self.unended[key] = key, None
         self._ended.pop(key.name, None)
         self._arm(key, now)
+        self.on_added(key)
         self.changed(key)
 
     def changed(self, key: Key) -> None:
@@ -324,11 +331,22 @@ class Keys:
         """Give the cache a new tag, which ends its keys."""
         if tag == cache.tag:
             return
-        keys = [key for key in self.unended for side in key.sides if side.cache is cache]
-        if len(cache.holds) > len(keys) or any(key.holds for key in keys):
+        if self.in_use(cache):
             raise BusyError(f"cache {cache.id} has transfers running: set its tag when they end")
         cache.tag = tag
-        for key in keys:
+        self.release_all(cache)
+
+    def _of(self, cache: Cache) -> list[Key]:
+        """A key for each hold that it has on the cache."""
+        return [key for key in self.unended for side in key.sides if side.cache is cache]
+
+    def in_use(self, cache: Cache) -> bool:
+        """Whether a transfer holds the cache, or one of its keys."""
+        keys = self._of(cache)
+        return len(cache.holds) > len(keys) or any(key.holds for key in keys)
+
+    def release_all(self, cache: Cache) -> None:
+        for key in self._of(cache):
             self.release(key)
 
     def info(self, name: str, now: float) -> KeyInfo:

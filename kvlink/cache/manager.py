@@ -25,6 +25,9 @@ class Cache(Held):
         self.id, self.layout, self.memory, self.tag = id, layout, memory, tag
         self.on_gone: list[Callable[[], None]] | None = None  # a list once it has been freed
         self.unpin: Callable[[], None] | None = None  # run before the memory goes; takes a hold
+        self.asleep = False
+        self.epoch = 0  # counts the sleeps and new tags, after which old content is worthless
+        self.turning = False  # its memory is on its way out, or back
         starts: dict[int, list[int]] = {}
         for layer, bases in zip(layout.layer_ids, memory.bases.tolist(), strict=True):
             for base in bases:
@@ -99,6 +102,13 @@ class CacheManager:
         return cache
 
     def get(self, id: int) -> Cache:
+        cache = self.find(id)
+        if cache.asleep:
+            raise BusyError(f"cache {id} is asleep: wake it first")
+        return cache
+
+    def find(self, id: int) -> Cache:
+        """Awake or asleep."""
         cache = self.caches.get(id)
         if cache is None or cache.on_gone is not None:
             raise NotFoundError(f"no cache {id}: it was freed, or belongs to another daemon")
@@ -133,6 +143,7 @@ class CacheManager:
                 "bytes": layouts.nbytes(cache.layout),
                 "holds": len(cache.holds),
                 "freed": cache.on_gone is not None,
+                "asleep": cache.asleep,
                 **layouts.summary(cache.layout),
             }
             for cache in self.caches.values()

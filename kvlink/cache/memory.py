@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 from kvlink.cache.layout import reach
 from kvlink.cache.window import Ints
 from kvlink.calls import Exported
-from kvlink.errors import CapacityError, InvalidRequestError
+from kvlink.errors import BusyError, CapacityError, InvalidRequestError
 from kvlink.protocol import Layout
 
 HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
+_MADV_REMOVE = 9
 _STEP = 256 << 20
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -92,6 +93,28 @@ class Segment:
             # Nobody who maps it can shrink it under us, which would be a SIGBUS.
             fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
             self.mapped = Mapped(self.fd, nbytes, writable=True)
+        except OSError as error:
+            raise CapacityError(f"cannot allocate {nbytes} bytes: {error.strerror}") from None
+        self._fill()
+
+    def empty(self) -> None:
+        """Give its pages back. They leave every process that maps it, and the mappings stay."""
+        if _libc.madvise(self.mapped.address, self.mapped.nbytes, _MADV_REMOVE):
+            why = os.strerror(ctypes.get_errno())
+            raise BusyError(f"the kernel does not take the memory back: {why}")
+
+    def refill(self) -> None:
+        """Zeroed pages again: all of them, or none."""
+        self.empty()  # of what was written in the meantime
+        try:
+            self._fill()
+        except CapacityError:
+            self.empty()
+            raise
+
+    def _fill(self) -> None:
+        nbytes = self.mapped.nbytes
+        try:
             for done in range(0, nbytes, _STEP):
                 _require_room(nbytes - done, nbytes)  # others allocate too
                 self._back(done, min(_STEP, nbytes - done))
@@ -161,6 +184,14 @@ class Memory:
     offsets: Ints | None = None
     whole: Any = None  # on a device, the tensor that the daemon allocated
     exported: Exported | None = None
+    owned: bool = False  # allocated for this cache: neither a view nor the engine's
+    given_back: bool = False  # while the cache that owns it sleeps
+
+    def shares(self, other: "Memory") -> bool:
+        """Whether both lie in one allocation of the daemon's, or are the same."""
+        if self.segment is not None:
+            return self.segment is other.segment
+        return self is other or (self.whole is not None and self.whole is other.whole)
 
     def require_unmoved(self) -> None:
         if self.unmoved is not None and not self.unmoved():

@@ -7,15 +7,17 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from kvlink.cli import admin, bench, demo, serve
+from kvlink.cli import admin, bench, controls, demo, events, serve, top
 from kvlink.errors import KVLinkError, printable
 
 # typer does not export UsageError, which is click's or its own according to its version.
 _UsageError: Any = typer.BadParameter.__base__
 
 _app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-_ADMIN = (admin.link, admin.unlink, admin.check, admin.status)
-for _command in (serve.serve, *_ADMIN, bench.bench, demo.demo):
+_ADMIN = (admin.link, admin.unlink, admin.check, admin.status, top.top, events.events)
+_WORK = (controls.pause, controls.resume, controls.abort, controls.drain)
+_STATE = (controls.role, controls.sleep, controls.wake)
+for _command in (serve.serve, *_ADMIN, *_WORK, *_STATE, bench.bench, demo.demo):
     _app.command()(_command)
 
 

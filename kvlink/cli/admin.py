@@ -14,7 +14,7 @@ from kvlink.daemon.config import load
 _ADDRESS = typer.Argument(metavar="ADDRESS", help="The peer, as HOST:PORT.")
 
 
-def _connect(control: str | None, config: Path | None) -> kvlink.Client:
+def connect(control: str | None, config: Path | None) -> kvlink.Client:
     settings = load(config, control=control)
     return kvlink.connect(settings.control or find_control(), secret=settings.secret)
 
@@ -27,7 +27,7 @@ def link(
     json: Json = False,
 ) -> None:
     """Link the daemon to a peer."""
-    with _connect(control, config) as node:
+    with connect(control, config) as node:
         peer = node.link(address, transport=transport)
     line = f"linked to {peer.name} ({peer.role}) at {peer.address} over {peer.transport}"
     show.result(asdict(peer), line, json=json)
@@ -41,7 +41,7 @@ def unlink(
     json: Json = False,
 ) -> None:
     """End a link, once its running transfers have ended."""
-    with _connect(control, config) as node:
+    with connect(control, config) as node:
         node.unlink(address, force=force)
     show.result({"address": address}, f"unlinked {address}", json=json)
 
@@ -56,7 +56,7 @@ def check(
     json: Json = False,
 ) -> None:
     """Check that a peer answers, or that the daemon itself is healthy."""
-    with _connect(control, config) as node:
+    with connect(control, config) as node:
         if address is None:
             state = node.status()
             data = {key: state[key] for key in ("address", "name", "role", "healthy")}
@@ -73,6 +73,6 @@ def check(
 
 def status(control: Control = None, config: Config = None, json: Json = False) -> None:
     """Show the daemon's links, entities, transfers, caches and keys."""
-    with _connect(control, config) as node:
+    with connect(control, config) as node:
         state = node.status()
     show.result(state, show.status(state), json=json)

@@ -73,7 +73,7 @@ def bench(
     shape = (2, 2 * blocks, block_size, heads, head_size)  # a request takes half of the pool
     form = layouts.Form.dense(dtype, _chosen("--dtype", dtype, _ITEMSIZES), shape)
     layout = layouts.describe([form], layers, _AXES, None, None)
-    settings = replace(load(config), listen="127.0.0.1:0", advertise=None)
+    settings = replace(load(config), listen="127.0.0.1:0", advertise=None, peers=())
     settings = replace(settings, control=None, control_group=None, max_bench_bytes=0)
     if blocks > settings.max_region_blocks:
         raise InvalidRequestError(

@@ -16,6 +16,7 @@ from kvlink.cli.options import Config, Control, Json, own_control
 from kvlink.daemon import notify
 from kvlink.daemon.config import load
 from kvlink.daemon.daemon import Daemon
+from kvlink.daemon.monitoring import logs
 from kvlink.errors import InvalidRequestError, printable
 
 log = logging.getLogger(__name__)
@@ -37,8 +38,6 @@ def serve(
     json: Json = False,
 ) -> None:
     """Run a standalone daemon until SIGTERM or SIGINT."""
-    logging.basicConfig(format="%(levelname)s %(name)s: %(message)s")
-    logging.getLogger("kvlink").setLevel(logging.INFO)
     settings = load(config, listen=listen, name=name, role=role, control=control)
     if settings.control_group and not settings.control:
         raise InvalidRequestError("control_group needs control: the default folder admits no group")

@@ -39,6 +39,7 @@ def duration(seconds: float) -> str:
 def status(state: Data) -> Group:
     links, keys = state["links"], state["keys"]
     health = "healthy" if state["healthy"] else "NOT HEALTHY"
+    health += "".join(f", {word}" for word in ("paused", "draining") if state[word])
     uptime = timedelta(seconds=round(state["uptime_s"]))
     listed = f" (the oldest {len(keys)})" if len(keys) < state["key_count"] else ""
     return Group(
@@ -89,8 +90,9 @@ def _transfers(link: Data) -> Data:
 
 
 def _cache(cache: Data) -> Data:
+    notes = "".join(f" ({word})" for word in ("asleep", "freed") if cache[word])
     return {
-        "id": f"{cache['id']}{' (freed)' if cache['freed'] else ''}",
+        "id": f"{cache['id']}{notes}",
         "tag": cache["tag"],
         "device": cache["device"],
         "layers": len(cache["layers"]),

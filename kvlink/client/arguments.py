@@ -1,10 +1,12 @@
 """A caller's arguments, checked and turned into what calls carry."""
 
 import numbers
+import re
 from collections.abc import Sequence
 
 from kvlink import calls
 from kvlink.errors import InvalidRequestError
+from kvlink.protocol import TRACEPARENT
 from kvlink.values import MAX_REGIONS, Link, Place, Region, at_most
 
 Peer = Link | str
@@ -31,6 +33,15 @@ def text(name: str, value: str) -> str:
         except UnicodeEncodeError:
             raise InvalidRequestError(f"{name} is not valid Unicode: {value!r:.80}") from None
     return value
+
+
+def traceparent(value: str | None) -> str | None:
+    if value is None or (isinstance(value, str) and re.match(TRACEPARENT, value)):
+        return value
+    raise InvalidRequestError(
+        "traceparent must be 00-TRACE-PARENT-FLAGS, of 32, 16 and 2 lower-case hex digits, "
+        f"with neither id all zeros: {value!r:.80}"
+    )
 
 
 def data(name: str, value: bytes) -> bytes:

@@ -16,6 +16,12 @@ from kvlink.values import Blocks, Region, Tokens, whole_number
 if TYPE_CHECKING:
     import torch
 
+_TURN_S = 600.0
+
+
+def turn(home: Home, cache_id: int, *, asleep: bool) -> None:
+    home.wait(calls.Sleep(_TURN_S, cache_id, asleep), _TURN_S)
+
 
 class Cache:
     """Made by `Client.allocate` or `Client.register`. `tensors` has one entry a layer."""
@@ -48,6 +54,19 @@ class Cache:
         """One row of a contiguous cache."""
         return Region(self.id, [whole_number("a batch index", index)], tokens, layers)
 
+    def sleep(self) -> None:
+        """End its keys, refuse its id, and give allocated memory back. The content is lost.
+
+        Leave its tensors alone until `wake`. A BusyError while transfers use the cache.
+        """
+        turn(self._home, self.id, asleep=True)
+
+    def wake(self) -> None:
+        """Put it back in use, with the same id and tensors. Memory that returns is zeroed."""
+        turn(self._home, self.id, asleep=False)
+        if not self._home.embedded and (facts := self._known.get(self.id)):
+            facts.settle()
+
     def free(self) -> Handle[None]:
         """Refuse the id from now on. The handle ends after its last key and transfer have.
 
@@ -71,9 +90,14 @@ class Facts:
 
     def __init__(self, layout: Layout, device: str, whole: "Mapped | torch.Tensor | None") -> None:
         """`whole` is the cache's memory, if we allocated it."""
-        self.layers, self.device = frozenset(layout.layer_ids), device
+        self.layout, self.layers, self.device = layout, frozenset(layout.layer_ids), device
         # Only its tensors keep a host mapping alive.
         self._whole = weakref.ref(whole) if isinstance(whole, Mapped) else lambda: whole
+
+    def settle(self) -> None:
+        """Take a host mapping's page faults now, and not in the engine's next step."""
+        if isinstance(whole := self._whole(), Mapped):
+            whole.settle(writable=True)
 
     def extent(self) -> tuple[int, int] | None:
         """The address and size of an allocated cache in this process."""

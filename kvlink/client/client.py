@@ -11,6 +11,7 @@ from kvlink.cache.memory import Mapped, Memory, fits
 from kvlink.client import arguments
 from kvlink.client.arguments import DAEMON_S, Named, Peer, Peers, Regions
 from kvlink.client.cache import Cache, Facts
+from kvlink.client.controls import Controls
 from kvlink.client.handle import Handle
 from kvlink.client.home import Home
 from kvlink.client.readiness import DeviceEvent, Readiness
@@ -50,7 +51,7 @@ def connect(control: str, *, timeout_s: float = 5, secret: str | None = None) ->
     return Client(Standalone(control, arguments.seconds("timeout_s", timeout_s), secret))
 
 
-class Client:
+class Client(Controls):
     """Made by `kvlink.start` or `kvlink.connect`. Any thread may call it."""
 
     def __init__(self, home: Home) -> None:
@@ -197,6 +198,7 @@ class Client:
         meta: bytes = b"",
         ready: DeviceEvent | None = None,
         layered: bool = False,
+        traceparent: str | None = None,
     ) -> Lease:
         """Let peers pull `region` by `key`. Leave its blocks alone until the lease ends.
 
@@ -205,9 +207,10 @@ class Client:
         """
         places, ttl_s = arguments.places(region), arguments.seconds("ttl_s", ttl_s)
         meta = arguments.data("meta", meta)
+        trace = arguments.traceparent(traceparent)
         return self._begin(
             Lease(self._home, self._readiness),
-            lambda gated: calls.Publish(_key(key), places, ttl_s, bool(keep), meta, gated),
+            lambda gated: calls.Publish(_key(key), places, ttl_s, bool(keep), meta, gated, trace),
             places,
             ready=ready,
             layered=layered,
@@ -221,14 +224,16 @@ class Client:
         *,
         timeout_s: float = 30,
         consume: bool = True,
+        traceparent: str | None = None,
     ) -> Transfer:
         """Fill `into` from one peer, or from all ranks of a group."""
         refs, timeout_s = arguments.peers(peers), arguments.seconds("timeout_s", timeout_s)
         targets = arguments.places(into)
         sources = arguments.places(source, len(targets))
+        trace = arguments.traceparent(traceparent)
         return self._begin(
             Transfer(self._home, self._readiness),
-            lambda gated: calls.Pull(refs, sources, targets, timeout_s, bool(consume), gated),
+            lambda gated: calls.Pull(refs, sources, targets, timeout_s, bool(consume), gated, trace),
             targets,
         )
 
@@ -242,35 +247,39 @@ class Client:
         meta: bytes = b"",
         ready: DeviceEvent | None = None,
         layered: bool = False,
+        traceparent: str | None = None,
     ) -> Transfer:
         """Send each peer its share of `region`. It succeeds when they say that it has landed."""
         refs, timeout_s = arguments.peers(peers), arguments.seconds("timeout_s", timeout_s)
         sources, meta = arguments.places(region), arguments.data("meta", meta)
         targets = arguments.places(to, len(sources))
+        trace = arguments.traceparent(traceparent)
         return self._begin(
             Transfer(self._home, self._readiness),
-            lambda gated: calls.Push(refs, sources, targets, timeout_s, meta, gated),
+            lambda gated: calls.Push(refs, sources, targets, timeout_s, meta, gated, trace),
             sources,
             ready=ready,
             layered=layered,
         )
 
-    def expect(self, key: str, region: Regions, *, timeout_s: float = 30) -> Transfer:
+    def expect(self, key: str, region: Regions, *, timeout_s: float = 30, traceparent: str | None = None) -> Transfer:
         """The receiver's side of pushes to `key`. It ends when they cover `region`."""
         places, timeout_s = arguments.places(region), arguments.seconds("timeout_s", timeout_s)
+        trace = arguments.traceparent(traceparent)
         return self._begin(
             Transfer(self._home, self._readiness),
-            lambda gated: calls.Expect(_key(key), places, timeout_s, gated),
+            lambda gated: calls.Expect(_key(key), places, timeout_s, gated, trace),
             places,
         )
 
-    def copy(self, region: Regions, into: Regions, *, timeout_s: float = 30) -> Transfer:
+    def copy(self, region: Regions, into: Regions, *, timeout_s: float = 30, traceparent: str | None = None) -> Transfer:
         """Copy between this daemon's caches."""
         sources, targets = arguments.places(region), arguments.places(into)
         timeout_s = arguments.seconds("timeout_s", timeout_s)
+        trace = arguments.traceparent(traceparent)
         return self._begin(
             Transfer(self._home, self._readiness),
-            lambda gated: calls.Copy(sources, targets, timeout_s, gated),
+            lambda gated: calls.Copy(sources, targets, timeout_s, gated, trace),
             targets,
             also=sources,
         )

@@ -14,10 +14,11 @@ def allocate(cache_id: int, call: calls.Allocate) -> Memory:
     offsets, nbytes = memories.pack(call.layout)
     if call.device == "cpu":
         segment = Segment(f"kvlink-{cache_id}", nbytes)
-        return Memory(offsets + segment.mapped.address, [], segment=segment)
+        return Memory(offsets + segment.mapped.address, [], segment=segment, owned=True)
     from kvlink.cache import devices  # a daemon with only host caches never imports torch
 
     memory = devices.inside(devices.allocate(nbytes, call.device), offsets)
+    memory.owned = True
     if call.export:
         memory.exported = devices.export(memory.whole)
     return memory

@@ -105,6 +105,8 @@ def _typed(key: str, value: object, source: str) -> Any:
             raise InvalidRequestError(f"{source} is empty: give it a value, or leave it unset")
         if any(c == "\0" or "\ud800" <= c <= "\udfff" for c in value):
             raise InvalidRequestError(f"{source} is not UTF-8 text")
+        if get_origin(kind) is tuple:
+            value = value.replace(",", " ").split()
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvlink import address as addresses
+from kvlink.daemon.stopping import Drain
 from kvlink.entity.context import Context, Runtime
 from kvlink.entity.copying import Copier
 from kvlink.entity.guest import Guest
@@ -25,12 +26,19 @@ class Core:
         self.context = context = Context(settings, runtime, identity, secrets.randbits(52))
         self.links, self.server, self.copier = Links(context), Server(context), Copier(context)
         self.operations: dict[Operation, None] = {}
+        self.drain = Drain(self)
         self.closed: ClosedError | None = None
         self.control: str | None = None
+        self.events: str | None = None
+        self.metrics: str | None = None
         self.loops: list[Callable[[], bool]] = []  # whether each of the home's own is working
         self.relax: Callable[[], None] = lambda: None  # on each tick with nothing running
         self._started = self._progress = context.now()
         with context.lock:
+            # One config can serve a whole fleet, so our own address may be in it.
+            peers = [peer for peer in settings.peers if addresses.canonical(peer) != address]
+            for link in [self.links.get(peer, on_demand=True) for peer in peers]:
+                link.stand()
             self._tick()
 
     def _tick(self) -> None:
@@ -92,8 +100,12 @@ class Core:
             "address": identity.address,
             "incarnation": identity.incarnation,
             "control": self.control,
+            "events": self.events,
+            "metrics": self.metrics,
             "uptime_s": round(now - self._started, 3),
             "healthy": self.healthy(),
+            "paused": context.admission.paused,
+            "draining": context.admission.draining,
             "links": [link.status() for link in links] + [guest.status() for guest in guests],
             "caches": context.caches.status(),
             "keys": context.keys.status(now),

@@ -1,27 +1,34 @@
 """The daemon, in either home: a core on real threads, a port, and perhaps a control service."""
 
-import contextlib
-import resource
 import threading
 import time
 
+from kvlink.daemon import starting
 from kvlink.daemon.core import Core
 from kvlink.daemon.listener import Listener
+from kvlink.daemon.monitoring.monitor import Monitor
 from kvlink.daemon.switching import Switching
 from kvlink.daemon.threads import Threads
 from kvlink.settings import Settings
 
 
 class Daemon:
+    @starting.explained()
     def __init__(self, settings: Settings, *, embedded: bool = False) -> None:
-        _allow_descriptors()
+        starting.allow_descriptors()
         self._closing = threading.Lock()
         self._control = None
         self._listener = Listener(settings)
         self.address = self._listener.address
-        self._threads: Threads | None = Threads()
         try:
-            self.core = Core(settings, self._threads, self.address)
+            self._threads: Threads | None = Threads()
+        except BaseException:
+            self._listener.close()
+            raise
+        try:
+            with self._threads.lock:  # so that no link comes up unseen
+                self.core = Core(settings, self._threads, self.address)
+                self._monitor = Monitor(self.core)
         except BaseException:
             self._listener.close()
             self._threads.stop()
@@ -34,6 +41,7 @@ class Daemon:
                 from kvlink.daemon.control import Control  # ZeroMQ, only where it is used
 
                 self._control = Control(self.core)
+            self._monitor.open()
         except BaseException:
             self.close()
             raise
@@ -59,17 +67,9 @@ class Daemon:
                         break
                 time.sleep(0.002)
             core.context.fabrics.close(memories)
+            self._monitor.close()
             if self._control is not None:
                 self._control.close()
             self._threads.stop()
             self._threads = None
             self._switching.relax(now=True)
-
-
-def _allow_descriptors() -> None:
-    """The usual soft limit of 1,024 would end at a few hundred links."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 1 << 16 if hard == resource.RLIM_INFINITY else min(hard, 1 << 16)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with contextlib.suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

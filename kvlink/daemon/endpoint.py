@@ -17,11 +17,14 @@ from kvlink.settings import Settings
 
 
 class Endpoint:
-    """The ROUTER's address, and beside it a unix socket for lifelines."""
+    """The ROUTER's address, and beside it a unix socket for lifelines.
 
-    def __init__(self, router: "zmq.Socket[bytes]", settings: Settings) -> None:
-        assert settings.control is not None
-        self.text, self._settings = mailbox.endpoint(settings.control), settings
+    With `events` it is that address instead, which is just as private and has no lifelines.
+    """
+
+    def __init__(self, router: "zmq.Socket[bytes]", settings: Settings, events: str = "") -> None:
+        self.text, self._settings = events or mailbox.endpoint(settings.control or ""), settings
+        self._what = "events" if events else "control"
         self.lifeline_name = ""
         self._cleanup = contextlib.ExitStack()
         try:
@@ -32,19 +35,22 @@ class Endpoint:
         except (OSError, zmq.ZMQError, LookupError) as error:
             self.close()
             cause = getattr(error, "strerror", None) or error
-            raise LinkError(f"cannot open the control socket {self.text}: {cause}") from None
+            raise LinkError(f"cannot open the {self._what} socket {self.text}: {cause}") from None
         except KVLinkError:
             self.close()
             raise
 
     def _bind_tcp(self, router: "zmq.Socket[bytes]") -> None:
         if self._settings.secret is None:
-            raise InvalidRequestError(f"a control socket on {self.text} needs a secret")
+            what = "a control" if self._what == "control" else "an events"
+            raise InvalidRequestError(f"{what} socket on {self.text} needs a secret")
         router.ipv6 = "[" in self.text
         router.curve_secretkey = mailbox.server_key(self._settings.secret)
         router.curve_server = True
         router.bind(mailbox.resolved(self.text))
         self.text = router.get_string(zmq.LAST_ENDPOINT)
+        if self._what == "events":
+            return
         self.lifeline_name = f"kvlink-{secrets.token_hex(16)}"
         self.lifelines = self._cleanup.enter_context(
             socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -66,7 +72,8 @@ class Endpoint:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise BusyError(f"another daemon already serves {self.text}") from None
-        self.lifelines = self._listen(path + calls.LIFELINE_SUFFIX, socket.SOCK_SEQPACKET)
+        if self._what == "control":
+            self.lifelines = self._listen(path + calls.LIFELINE_SUFFIX, socket.SOCK_SEQPACKET)
         router.set(zmq.USE_FD, self._listen(path, socket.SOCK_STREAM).detach())
         router.bind(self.text)
 

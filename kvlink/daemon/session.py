@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 from kvlink import calls, protocol
 from kvlink.cache.keys import Expect, Key, Lease
 from kvlink.cache.memory import Memory
-from kvlink.daemon import allocating, linking
+from kvlink.daemon import allocating, linking, sleeping
 from kvlink.daemon.core import Core
+from kvlink.daemon.orders import Order
 from kvlink.entity.copying import Copy
 from kvlink.entity.operation import Ask, Operation
 from kvlink.entity.pull import Pull
@@ -27,6 +28,7 @@ from kvlink.values import TransferResult
 Send = Callable[[int, Any], None]  # a call's id, and its value or KVLinkError
 Op = TypeVar("Op", bound=Operation)
 
+_NEW_WORK = (calls.Publish, calls.Expect, calls.Pull, calls.Push, calls.Copy)
 _MAX_ALLOCATING = 256  # each has a thread
 
 
@@ -46,9 +48,15 @@ class Session:
                 raise ClosedError(str(closed))
             if id in self._operations or id in self._keys:
                 raise InvalidRequestError(f"call {id} is still running")
+            if isinstance(call, _NEW_WORK):
+                self._context.admission.require_open()
             _HANDLERS[type(call)](self, id, call)
-        except Exception as error:
-            self._answer(id, typed(error))
+        except Exception as raised:
+            error = typed(raised)
+            if isinstance(call, _NEW_WORK):
+                kind, key = type(call).__name__.lower(), getattr(call, "key", None)
+                self._context.observer.refused(kind, key, call.traceparent, error)
+            self._answer(id, error)
 
     def _answer(self, id: int, outcome: Any) -> None:
         if isinstance(outcome, KVLinkError):
@@ -86,6 +94,10 @@ class Session:
 
     def _status(self, id: int, call: calls.Status) -> None:
         self._answer(id, calls.Report(self._core.status()))
+
+    def _order(self, id: int, call: calls.Order) -> None:
+        order = self._start(id, Order, call.timeout_s)
+        order.guarded(order.begin, self._core, call)
 
     def _link(self, id: int, call: calls.MakeLink) -> None:
         ask = self._start(id, Ask, call.timeout_s)
@@ -193,8 +205,15 @@ class Session:
         self._answer(id, calls.Ack())
 
     def _set_tag(self, id: int, call: calls.SetTag) -> None:
-        self._context.keys.retag(self._context.caches.get(call.cache_id), call.tag)
+        cache = self._context.caches.find(call.cache_id)
+        if call.tag != cache.tag:
+            sleeping.require_unused(self._core, cache, "set its tag")
+            cache.epoch += 1
+        self._context.keys.retag(cache, call.tag)
         self._answer(id, None)
+
+    def _epoch(self, id: int, call: calls.Epoch) -> None:
+        self._answer(id, calls.Report({"epoch": self._context.caches.get(call.cache_id).epoch}))
 
     def _publish(self, id: int, call: calls.Publish) -> None:
         lease = self._key(Lease, call, call.ttl_s)
@@ -203,16 +222,17 @@ class Session:
         self._answer(id, calls.Ack())
 
     def _expect(self, id: int, call: calls.Expect) -> None:
-        expect, started = self._key(Expect, call, call.timeout_s), self._context.now()
+        expect = self._key(Expect, call, call.timeout_s)
 
         def outcome() -> TransferResult | KVLinkError:
             if isinstance(expect.outcome, KVLinkError):
                 expect.coverage.end(expect.outcome)
                 return expect.outcome
-            seconds, paths = self._context.now() - started, tuple(sorted(expect.paths))
+            now, paths = self._context.now(), tuple(sorted(expect.paths))
+            seconds, split = now - expect.started, expect.stopwatch.split(expect.started, now)
             transport = expect.transport or "none"
             return TransferResult(
-                expect.nbytes, expect.tokens(), seconds, transport, expect.meta, paths
+                expect.nbytes, expect.tokens(), seconds, transport, expect.meta, paths, *split
             )
 
         self._keep(id, expect, outcome)
@@ -221,7 +241,9 @@ class Session:
         if not call.places:
             raise InvalidRequestError(f"key {call.key!r:.200} was given no regions")
         sides = [self._context.caches.side(place) for place in call.places]
-        return kind(call.key, sides, life_s, shut=call.gated)
+        key = kind(call.key, sides, life_s, shut=call.gated)
+        key.traceparent = call.traceparent
+        return key
 
     def _keep(self, id: int, key: Key, outcome: Callable[[], Any]) -> None:
         def end() -> None:
@@ -239,15 +261,18 @@ class Session:
     def _pull(self, id: int, call: calls.Pull) -> None:
         links = linking.resolve(self._core, call.peers)
         pull = self._start(id, Pull, call.timeout_s, shut=call.gated)
+        pull.traceparent = call.traceparent
         pull.guarded(pull.begin, links, call.sources, call.targets, call.consume)
 
     def _push(self, id: int, call: calls.Push) -> None:
         links = linking.resolve(self._core, call.peers)
         push = self._start(id, Push, call.timeout_s, shut=call.gated)
+        push.traceparent = call.traceparent
         push.guarded(push.begin, links, call.sources, call.targets, call.meta)
 
     def _copy(self, id: int, call: calls.Copy) -> None:
         copy = self._start(id, Copy, call.timeout_s, shut=call.gated)
+        copy.traceparent = call.traceparent
         copy.guarded(copy.begin, self._core.copier, call.sources, call.targets)
 
     def _cancel(self, id: int, call: calls.Cancel) -> None:
@@ -285,6 +310,7 @@ _HANDLERS: dict[type[calls.Call], Callable[[Session, int, Any], None]] = {
     calls.Alias: Session._alias,
     calls.Free: Session._free,
     calls.SetTag: Session._set_tag,
+    calls.Epoch: Session._epoch,
     calls.Publish: Session._publish,
     calls.Expect: Session._expect,
     calls.Pull: Session._pull,
@@ -295,5 +321,6 @@ _HANDLERS: dict[type[calls.Call], Callable[[Session, int, Any], None]] = {
     calls.Cancel: Session._cancel,
     calls.Ready: Session._ready,
     calls.Layer: Session._layer,
+    **dict.fromkeys(calls.Order.__subclasses__(), Session._order),
     calls.Emit: Session._emit,
 }

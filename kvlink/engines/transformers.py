@@ -6,7 +6,7 @@
     model.generate(**handover.inputs, max_new_tokens=19)
 
 The prompt's whole KV moves, with the first new token, so the decoder never computes the prompt.
-Each layer can be pulled as soon as it is computed.
+Each layer can be pulled as soon as it is computed. With a pool, only what the decoder lacks moves.
 """
 
 import hashlib
@@ -19,9 +19,9 @@ from typing import Any
 
 import torch
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from kvlink import (
+    BlockPool,
     Cache,
     Client,
     DeadlineError,
@@ -35,8 +35,9 @@ from kvlink import (
     Region,
     TransferResult,
 )
+from kvlink.engines._hf_checks import cannot_carry, check_model, check_pool, check_prompt
 
-__all__ = ["Handover", "prefill", "pull"]
+__all__ = ["Handover", "make_pool", "prefill", "pull", "store"]
 
 _AXES = "kv batch head token dim"
 _SAMPLED = 16  # values of each parameter that go into the tag
@@ -75,8 +76,8 @@ def prefill(
     `model.generate` chooses the first new token, and is given `options`. The memory goes when the
     key is pulled, released or expired; `ttl_s` counts from the end of the forward pass.
     """
-    _check_model(model)
-    _check_prompt(model, input_ids)
+    check_model(model)
+    check_prompt(model, input_ids)
     one_step = {
         "max_new_tokens": 1,
         "forced_eos_token_id": None,  # this token is the first, not the last
@@ -102,31 +103,47 @@ def pull(
     *,
     timeout_s: float = 30,
     wait: bool = False,
+    pool: BlockPool | None = None,
+    salt: str = "",
 ) -> Handover:
     """Take what `prefill` published at `peer` under `key`, which consumes the key.
 
     A key that holds another prompt, or another model's KV, is refused and stays published. With
-    `wait`, a key that is not there yet has `timeout_s` to appear.
+    `wait`, a key that is not there yet has `timeout_s` to appear. With a `pool` from `make_pool`,
+    the tokens that it holds under `salt` do not move, and those that do move stay in it.
     """
-    _check_model(model)
-    _check_prompt(model, input_ids)
-    tag = _tag(model, input_ids)
-    layout = _look_up(node, peer, key, timeout_s, wait).layout
-    if layout["tag"] != tag:
+    check_model(model)
+    check_prompt(model, input_ids)
+    tags = _tags(model, input_ids)
+    if pool is not None:
+        check_pool(pool, tags[0])
+    layouts = _look_up(node, peer, key, timeout_s, wait).layouts
+    if (found := layouts[-1]["tag"]) != tags[1]:
         raise IncompatibleError(
-            f"key {key!r} holds the KV of {layout['tag']!r:.200}, but this side needs {tag!r}"
+            f"key {key!r} holds the KV of {found!r:.200}, but this side needs {tags[1]!r}"
         )
+    layout, tokens = layouts[0], input_ids.shape[1]
     dtype = getattr(torch, layout["dtype"])  # under autocast it is not the model's
     pulled = DynamicCache(config=model.config)
     with ExitStack() as stack:
-        parcel = _Parcel.allocate(node, len(layout["layers"]), layout["shape"], dtype, tag, stack)
+        if pool is None:
+            layers, held = len(layout["layers"]), None
+            kv = node.allocate(layers, layout["shape"], dtype, axes=_AXES, tag=tags[0])
+            stack.callback(kv.free)
+        else:
+            kv, held = pool.cache, stack.enter_context(pool.reserve(input_ids[0], salt=salt))
+        parcel = _Parcel.around(node, kv, tags[1], stack)
         deadline = time.monotonic() + timeout_s
         # Two pulls, so that the result that callers get is that of the KV alone.
-        into = parcel.regions(token=False)
+        into = [held.missing if held else kv.batch(0), parcel.regions(token=False)[1]]
         pulling = node.pull(peer, key, into, timeout_s=timeout_s, consume=False)
+        if held:
+            held.commit(pulling)
         stack.callback(pulling.cancel)  # if we are interrupted
-        for layer, tensor in enumerate(parcel.kv.tensors):
+        for layer, tensor in enumerate(kv.tensors):
             pulling.layer(layer).result()
+            if held:  # its blocks, end to end, as one batch row
+                tensor = tensor[:, held.blocks].transpose(1, 2).flatten(2, 3)[:, None, :, :tokens]
             pulled.update(tensor[0].to(model.device), tensor[1].to(model.device), layer)  # copies
         transfer = pulling.result()
         left_s = max(_POLL_S, deadline - time.monotonic())
@@ -140,6 +157,52 @@ def pull(
         finished=first_token in (ends if isinstance(ends, list | tuple) else [ends]),
         transfer=transfer,
     )
+
+
+def make_pool(node: Client, model: PreTrainedModel, blocks: int, block_size: int = 16) -> BlockPool:
+    """A decoder's pool, over a new cache for this model's KV. `pool.cache.free()` ends it."""
+    check_model(model)
+    token, probe = torch.zeros((1, 1), dtype=torch.long, device=model.device), DynamicCache()
+    plain = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1}
+    model.generate(**_generate_inputs(token, probe), **plain)  # type: ignore[operator]
+    keys: Any = probe.layers[0].keys
+    shape, tag = (2, blocks, keys.shape[1], block_size, keys.shape[3]), _model_tag(model)
+    return BlockPool(node, node.allocate(len(probe.layers), shape, keys.dtype, axes=_AXES, tag=tag))
+
+
+def store(
+    pool: BlockPool,
+    model: PreTrainedModel,
+    sequence: torch.Tensor,
+    cache: DynamicCache,
+    *,
+    salt: str = "",
+) -> None:
+    """Keep a finished turn, so that the next need not move it. `generate` gave `sequence`, of
+    shape [1, tokens], and left its KV in `cache`.
+    """
+    check_pool(pool, _model_tag(model))
+    tokens, size = cache.get_seq_length(), pool.block_size
+    if sequence.ndim != 2 or len(sequence) != 1 or not 0 <= sequence.shape[1] - tokens <= 1:
+        raise InvalidRequestError(
+            f"the cache holds {tokens} tokens, so it is not that of a sequence "
+            f"of shape {list(sequence.shape)}"
+        )
+    stop = tokens - tokens % size
+    with pool.reserve(sequence[0, :stop], salt=salt) as held:
+        if held.cached == stop:
+            return
+        layers: list[Any] = cache.layers
+        for tensor, layer in zip(pool.cache.tensors, layers, strict=True):
+            dropped = tokens - layer.keys.shape[2]
+            if dropped > held.cached:  # a sliding window has lost some of what the pool lacks
+                return
+            span = slice(held.cached - dropped, stop - dropped)
+            kv = torch.stack([layer.keys[0, :, span], layer.values[0, :, span]]).detach().cpu()
+            tensor[:, held.blocks[held.cached // size :]] = kv.unflatten(2, (-1, size)).transpose(
+                1, 2
+            )
+        held.commit()
 
 
 def _look_up(node: Client, peer: Link | str, key: str, timeout_s: float, wait: bool) -> KeyInfo:
@@ -157,24 +220,19 @@ def _look_up(node: Client, peer: Link | str, key: str, timeout_s: float, wait: b
 
 @dataclass(frozen=True, slots=True)
 class _Parcel:
-    """What a key holds: the KV, and the first new token as one more layer after the model's."""
+    """What a key holds: the KV, and the first new token as one more layer after the model's.
+
+    The KV's tag names only the model, as a pool's does. The token's names the prompt too, and
+    every pull compares both.
+    """
 
     kv: Cache
     token: Cache
 
     @staticmethod
-    def allocate(
-        node: Client,
-        layers: int,
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        tag: str,
-        stack: ExitStack,
-    ) -> "_Parcel":
-        """`stack` frees it. A key or a transfer holds it for as long as that lives."""
-        kv = node.allocate(layers, shape, dtype, axes=_AXES, tag=tag)
-        stack.callback(kv.free)
-        token = node.allocate(layers + 1, (1, 1), torch.int64, tag=tag)
+    def around(node: Client, kv: Cache, tag: str, stack: ExitStack) -> "_Parcel":
+        """`stack` frees the token. A key or a transfer holds it for as long as that lives."""
+        token = node.allocate(len(kv.tensors) + 1, (1, 1), torch.int64, tag=tag)
         stack.callback(token.free)
         return _Parcel(kv, token)
 
@@ -222,7 +280,7 @@ class _Publisher:
         stack: ExitStack,
     ) -> None:
         self._node, self._key, self._model, self._stack = node, key, model, stack
-        self._ttl_s, self._tokens, self._tag = ttl_s, input_ids.shape[1], _tag(model, input_ids)
+        self._ttl_s, self._tokens, self._tags = ttl_s, input_ids.shape[1], _tags(model, input_ids)
         # The decoder half of a model such as BART counts its encoder's layers as its own.
         halved = getattr(model.config, "decoder_layers", None)
         self._layers: int = halved or len(DynamicCache(config=model.config).layers)
@@ -236,9 +294,10 @@ class _Publisher:
             return
         self._check(layer, keys, values)
         if self._lease is None:
-            self._parcel = _Parcel.allocate(
-                self._node, self._layers, (2, *keys.shape), keys.dtype, self._tag, self._stack
-            )
+            shape, (tag, token_tag) = (2, *keys.shape), self._tags
+            kv = self._node.allocate(self._layers, shape, keys.dtype, axes=_AXES, tag=tag)
+            self._stack.callback(kv.free)
+            self._parcel = _Parcel.around(self._node, kv, token_tag, self._stack)
             self._lease = self._publish(layered=True)
         tensor = self._parcel.kv.tensors[layer]
         tensor[0].copy_(keys)
@@ -249,7 +308,7 @@ class _Publisher:
 
     def finish(self, first_token: int) -> Lease:
         if self._lease is None or self._missing:
-            raise _cannot_carry(self._model, "it leaves layers of the cache empty")
+            raise cannot_carry(self._model, "it leaves layers of the cache empty")
         self._parcel.token.tensors[-1].fill_(first_token)
         try:
             self._node.renew(self._key).result()
@@ -281,7 +340,7 @@ class _Publisher:
             why = f"it caches layer {layer} twice, or beyond the {self._layers} of its config"
         else:
             return
-        raise _cannot_carry(self._model, why)
+        raise cannot_carry(self._model, why)
 
 
 def _generate_inputs(input_ids: torch.Tensor, cache: DynamicCache) -> dict[str, Any]:
@@ -295,63 +354,18 @@ def _generate_inputs(input_ids: torch.Tensor, cache: DynamicCache) -> dict[str, 
     }
 
 
-def _tag(model: PreTrainedModel, input_ids: torch.Tensor) -> str:
-    """What the KV depends on. A model's name would miss a weight update, and vary with its path."""
+def _model_tag(model: PreTrainedModel) -> str:
+    """A model's name would miss a weight update, and vary with its path."""
     weights = (parameter.detach().flatten() for parameter in model.parameters())
     sample = torch.cat([flat[:: len(flat) // _SAMPLED + 1].float() for flat in weights])
-    return (
-        f"{model.config.model_type} in {model.dtype}, weights {_digest(sample)}, "
-        f"prompt {_digest(input_ids.long())} of {input_ids.shape[1]} tokens"
-    )
+    return f"{model.config.model_type} in {model.dtype}, weights {_digest(sample)}"
+
+
+def _tags(model: PreTrainedModel, input_ids: torch.Tensor) -> tuple[str, str]:
+    """Of a parcel's KV, and of its token."""
+    tag = _model_tag(model)
+    return tag, f"{tag}, prompt {_digest(input_ids.long())} of {input_ids.shape[1]} tokens"
 
 
 def _digest(tensor: torch.Tensor) -> str:
     return hashlib.blake2b(tensor.cpu().numpy().tobytes(), digest_size=16).hexdigest()
-
-
-def _cannot_carry(model: PreTrainedModel, why: str) -> InvalidRequestError:
-    return InvalidRequestError(f"cannot hand over the KV of {type(model).__name__}: {why}")
-
-
-def _check_model(model: PreTrainedModel) -> None:
-    if not isinstance(model, GenerationMixin):
-        raise _cannot_carry(model, "it cannot generate; load it with AutoModelForCausalLM")
-    if model.config.is_encoder_decoder:
-        raise _cannot_carry(model, "it is an encoder-decoder model")
-    if getattr(model, "_is_stateful", False):  # later versions show this in the cache's layers
-        raise _cannot_carry(model, "it keeps a recurrent state")
-    if not model._supports_default_dynamic_cache():  # type: ignore[misc]
-        raise _cannot_carry(model, "it has a cache class of its own")
-    if not {"cache", "past_key_values"} & inspect.signature(type(model).forward).parameters.keys():
-        raise _cannot_carry(model, "it takes no KV cache")
-    for index, layer in enumerate(DynamicCache(config=model.config).layers):
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            raise _cannot_carry(model, f"its layer {index} is cached as {type(layer).__name__}")
-    devices = sorted({str(parameter.device) for parameter in model.parameters()})
-    if len(devices) > 1 or "meta" in devices:
-        raise _cannot_carry(model, f"its weights are split or offloaded ({', '.join(devices)})")
-
-
-def _check_prompt(model: PreTrainedModel, input_ids: object) -> None:
-    if not isinstance(input_ids, torch.Tensor):
-        raise InvalidRequestError(f"input_ids must be a tensor, not {type(input_ids).__name__}")
-    if input_ids.ndim != 2 or len(input_ids) != 1:
-        raise InvalidRequestError(
-            f"input_ids must have the shape [1, tokens], not {list(input_ids.shape)}: "
-            "give each prompt of a batch a key of its own"
-        )
-    tokens = input_ids.shape[1]
-    if not tokens:
-        raise InvalidRequestError("the prompt is empty")
-    if input_ids.dtype not in (torch.int32, torch.int64):
-        raise InvalidRequestError(f"input_ids must hold token ids, not {input_ids.dtype}")
-    config = model.config.get_text_config(decoder=True)
-    for token in (int(input_ids.min()), int(input_ids.max())):
-        if not 0 <= token < config.vocab_size:
-            raise InvalidRequestError(
-                f"token {token} is outside the model's vocabulary of {config.vocab_size}"
-            )
-    # Rotary positions go on past the configured length; a table of learned ones does not.
-    limit = getattr(config, "max_position_embeddings", tokens)
-    if tokens > limit and not getattr(config, "rope_parameters", None):
-        raise InvalidRequestError(f"the prompt has {tokens} tokens, but the model takes {limit}")

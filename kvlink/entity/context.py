@@ -9,6 +9,7 @@ from typing import Protocol
 from kvlink.cache.keys import Keys
 from kvlink.cache.manager import CacheManager
 from kvlink.entity.observer import Observer
+from kvlink.entity.admission import Admission
 from kvlink.errors import KVLinkError
 from kvlink.protocol import Identity
 from kvlink.settings import Settings
@@ -53,6 +54,7 @@ class Context:
         self.settings, self.runtime, self.identity = settings, runtime, identity
         self.lock, self.now, self.timers = runtime.lock, runtime.now, runtime.timers
         self.tls = tls.load(settings)
+        self.admission = Admission(identity.name)
         self.caches = CacheManager(settings, first_cache_id)
         self.keys = Keys(settings, runtime.timers)
         self.staging = Staging(settings.max_staging_bytes)

@@ -41,7 +41,7 @@ class Copier:
 
 
 class Copy(Transfer):
-    what = "the copy"
+    kind, what = "copy", "the copy"
     _copier: Copier | None = None
     _running = _left = 0
 
@@ -80,15 +80,20 @@ class Copy(Transfer):
         for index, move in tasks:
             for stripe in move.split(settings.stripes if move.nbytes > settings.small_bytes else 1):
                 self._left += 1
+                self.stopwatch.change(self.context.now(), 1, 0)
                 self._copier.add(functools.partial(self._copy, index, stripe))
         if not self._left:
-            self.succeed(self.result("copy"))
+            self.succeed(self.result())
+
+    def transport(self) -> str:
+        return "copy"
 
     def _copy(self, index: int, move: plans.Move) -> None:
         with self.context.lock:
             if self.outcome:
                 return
             self._running += 1
+            self.stopwatch.change(self.context.now(), -1, 1)
         error = None
         try:
             source, target = self._sources[index], self._targets[index]
@@ -99,6 +104,7 @@ class Copy(Transfer):
             error = typed(raised)
         with self.context.lock:
             self._running -= 1
+            self.stopwatch.change(self.context.now(), 0, -1)
             if error is not None:
                 self.fail(error)
             else:

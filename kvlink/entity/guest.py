@@ -25,10 +25,15 @@ class Tally:
     total_bytes: int
     nbytes: int = 0
     expect: Expect | None = None  # which cannot be covered without the rest of this transfer
+    writes: bool = False
+    key: str | None = None
+    traceparent: str | None = None
+    key_traceparent: str | None = None
     admitted: bool = False  # a push's whole share has been checked
     failed: KVLinkError | None = None
     given_up: KVLinkError | None = None
     channels: list[Channel] = field(default_factory=list)  # of its running stripes
+    caches: set[int] = field(default_factory=set)  # that it has been admitted to
 
 
 class Guest:
@@ -39,7 +44,7 @@ class Guest:
         self._draining: dict[Channel, int] = {}  # with the transfer of the refused stripe
         peer.on_ended = self._given_up
 
-    def tally(self, stripe: Stripe) -> Tally:
+    def tally(self, stripe: Stripe, *, writes: bool) -> Tally:
         tally = self._tallies.get(stripe.transfer)
         if tally is None:
             if self.on_unused:
@@ -48,6 +53,8 @@ class Guest:
                 raise BusyError(f"the link has {_MAX_TALLIES} unfinished or just failed transfers")
             now = self.peer.context.now()
             tally = Tally(stripe.transfer, now, now + stripe.timeout_s, stripe.total_bytes)
+            tally.writes, tally.traceparent = writes, stripe.traceparent
+            tally.key = name if isinstance(name := stripe.place.target, str) else None
             self._tallies[tally.id] = tally
             if not self.peer.serving:
                 self.peer.serving = True
@@ -56,11 +63,25 @@ class Guest:
             raise tally.failed.with_traceback(None)
         return tally
 
+    @property
+    def transfers(self) -> int:
+        return len(self.running())
+
+    def running(self) -> list[Tally]:
+        """Its transfers that have begun and not ended, whether or not a stripe is moving."""
+        return [tally for tally in self._tallies.values() if tally.channels or not tally.failed]
+
+    def cut(self, tally: Tally, error: KVLinkError) -> None:
+        self.fail(tally, error)
+        for channel in tally.channels:
+            channel.interrupt(error)
+
     def moved(self, tally: Tally, nbytes: int) -> None:
         tally.nbytes += nbytes
         if tally.nbytes >= tally.total_bytes and not tally.failed:
             self._tallies.pop(tally.id, None)
             self.stats.add(tally.nbytes, self.peer.context.now() - tally.started)
+            self.peer.context.observer.served(self.peer, tally)
 
     def fail(self, tally: Tally, error: KVLinkError) -> None:
         if tally.expect is not None:
@@ -69,6 +90,7 @@ class Guest:
         if not tally.failed:
             tally.failed, tally.deadline = error, self.peer.context.now() + _LATE_STRIPES_S
             self.stats.failed += 1
+            self.peer.context.observer.served(self.peer, tally)
 
     @contextlib.contextmanager
     def draining(self, transfer: int, channel: Channel) -> Iterator[None]:

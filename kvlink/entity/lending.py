@@ -30,6 +30,7 @@ def lend(entity: Entity, peer: Peer, request: Borrow) -> Lent:
             "raise that, or move fewer tokens"
         )
     with context.lock:
+        context.admission.require_open()
         if context.lending:
             raise BusyError(f"{name} is serving another bench: try again when that has ended")
         context.lending, entity.deadline = True, context.now() + FILL_S

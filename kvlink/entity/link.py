@@ -35,6 +35,8 @@ class User(Protocol):
 
     def peer_lost(self, peer: Peer, error: KVLinkError) -> None: ...
 
+    def job_started(self, job: "Job") -> None: ...
+
     def job_ended(self, job: "Job", result: Any, error: KVLinkError | None) -> None: ...
 
 
@@ -70,6 +72,7 @@ class Link:
         self.context, self.address, self.wanted = context, address, wanted
         self.peer: Peer | None = None  # while it is up
         self.kept = False  # linked by name, so never forgotten
+        self.standing = False  # in the config: only our own unlink ends it
         self.users: dict[User, None] = {}
         self.transfers = 0
         self.on_unused: list[Callable[[], None]] = []  # not empty while it is being unlinked
@@ -89,6 +92,11 @@ class Link:
         self._reach = _MAX_REACH  # how many times the usual connections its round trip needs
         self._mine: list[Job] | None = None  # a worker that has finished takes the next job itself
 
+    def stand(self) -> None:
+        """Come up as soon as the peer is there, and again after every loss."""
+        self.kept = self.standing = True
+        self._connect()
+
     def submit(self, job: Job) -> None:
         self._queues[job.lane].jobs[job] = None
         if self.peer is None:
@@ -106,7 +114,7 @@ class Link:
     def settle(self) -> None:
         while self.on_unused and not self.users:
             self.on_unused.pop()()
-        if not self.users and self._known is None:  # whoever wanted it has given up
+        if not (self.users or self.standing or self._known):  # whoever wanted it has given up
             self.close(LinkError(f"the link to {self.address} never came up"), bye=True)
 
     def _dispatch(self) -> None:
@@ -121,6 +129,8 @@ class Link:
                     job.entity = self._idle.pop()
                     job.entity.owned = True
                     queue.running += 1
+                    assert job.user is not None
+                    job.user.job_started(job)
                     if self._mine == []:
                         self._mine.append(job)
                     else:
@@ -245,7 +255,7 @@ class Link:
             if peer.error is None:
                 self.peer, self._connecting, self._known = peer, None, peer.identity
                 self.error, self._retry_s = None, _FIRST_RETRY_S
-                log.info("linked to %s over %s", self.address, peer.transport)
+                self.context.observer.link_up(peer, ours=True)
             self._put_back(entity, peer)
             self._dispatch()
 
@@ -253,12 +263,13 @@ class Link:
         if peer is not self.peer and peer is not self._connecting:
             return
         if peer is self.peer:
-            self._down_at = self.context.now()
-            if self._on_gone is not None:
-                log.warning("lost the link to %s: %s", self.address, error)
+            self._down_at, self._known = self.context.now(), peer.identity
+            self.context.observer.link_down(peer, error, ours=True, meant=self.gone)
+        elif self.standing and self.error is None and self._on_gone is not None:
+            log.warning("cannot link to %s yet: %s", self.address, error)
         self.peer, self._connecting, self.error, self._idle = None, None, error, []
         stale = not self.kept and self.context.now() - self._down_at > _FORGET_S
-        if peer.said_bye or self._known is None or stale:
+        if not self.standing and (peer.said_bye or self._known is None or stale):
             self._forget()
         elif self._on_gone is not None:
             self._retry = self.context.after(self._retry_s, self._connect)
@@ -285,6 +296,10 @@ class Link:
     def gone(self) -> bool:
         return self._on_gone is None
 
+    @property
+    def queued(self) -> int:
+        return sum(len(queue.jobs) for queue in self._queues.values())
+
     def close(self, error: KVLinkError, *, bye: bool) -> None:
         self._forget()
         if peer := self.peer or self._connecting:
@@ -304,6 +319,6 @@ class Link:
             "state": state,
             **(self.peer.status() if self.peer else unknown | {"entities": []}),
             "error": self.error and str(self.error),
-            "queued": sum(len(queue.jobs) for queue in self._queues.values()),
+            "queued": self.queued,
             "transfers": self.stats.status(),
         }

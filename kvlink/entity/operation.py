@@ -53,6 +53,9 @@ class Operation:
         self.jobs[job] = None
         job.link.submit(job)
 
+    def job_started(self, job: Job) -> None:
+        """It has left its queue."""
+
     def job_ended(self, job: Job, result: Any, error: KVLinkError | None) -> None:
         del self.jobs[job]
         job.entity = None

@@ -10,10 +10,13 @@ from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
+from msgspec.structs import replace
+
 from kvlink.entity.context import Context
 from kvlink.entity.entity import Entity
 from kvlink.errors import KVLinkError, LinkError
 from kvlink.protocol import Identity, Layout
+from kvlink.settings import ROLES
 from kvlink.transport.local import PeerMemory
 
 _WORD = struct.Struct("<Q")
@@ -27,6 +30,7 @@ class Word(IntEnum):
     ticket = 2  # a key that was asked about has changed
     ended = 3  # the asker has given up this transfer
     bye = 4  # unlinked on purpose: do not come back
+    role = 5  # with the index of its new one
 
 
 class Peer:
@@ -51,12 +55,14 @@ class Peer:
         self._heard = self._next_beat = context.now()
         self._patience_s = context.settings.peer_timeout_s
         self._partial = b""
+        self._shown = context.identity  # the handshake says this of us, or something later
 
     def start_pulse(self, entity: Entity) -> None:
         self.pulse, entity.owned = entity, False
         entity.channel.socket.setblocking(False)
         self._heard = self.context.now()
         self.listen()
+        self.tell_role()
         self.tick(self._heard)
 
     def listen(self) -> None:
@@ -78,6 +84,11 @@ class Peer:
                 self.pulse.channel.send_now(_WORD.pack(word << _VALUE_BITS | value))
             except KVLinkError as error:
                 self.pulse.channel.interrupt(error)
+
+    def tell_role(self) -> None:
+        if self.pulse is not None and self._shown is not self.context.identity:
+            self._shown = self.context.identity
+            self.say(Word.role, ROLES.index(self._shown.role))
 
     def _hear(self) -> None:
         if self.pulse is None:
@@ -102,6 +113,8 @@ class Peer:
             tell()
         elif word == Word.ended and self.on_ended is not None:
             self.on_ended(value)
+        elif word == Word.role and value < len(ROLES):
+            self.identity = replace(self.identity, role=ROLES[value])
         elif word == Word.bye:
             self.said_bye = True
             self.lose(LinkError(f"{self.address} has unlinked"))

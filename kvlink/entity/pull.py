@@ -20,7 +20,7 @@ _WHY_S = 0.5
 
 
 class Pull(Remote):
-    what = "the pull"
+    kind, what = "pull", "the pull"
     writes = False
 
     def begin(

@@ -19,7 +19,7 @@ _HANG_UP_S = 1.25  # longer than a server outwaits our deadline
 
 
 class Push(Remote):
-    what = "the push"
+    kind, what = "push", "the push"
     writes = True
 
     def begin(

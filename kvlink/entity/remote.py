@@ -99,7 +99,7 @@ class Remote(Transfer):
         leg.asking, leg.stale, leg.ticket = True, False, leg.ticket or self.context.new_id()
         places = self.places if self.key else tuple(Place(p.target) for p in self.places)
         serial = leg.described.serial if leg.described else 0
-        request = Describe(places, self.tags, self.writes, serial, leg.ticket, self.left_s())
+        request = Describe(places, self.tags, self.writes, serial, leg.ticket, self.left_s(), self.traceparent)
 
         def talk(entity: Entity, peer: Peer) -> Described:
             with self.context.lock:
@@ -126,6 +126,7 @@ class Remote(Transfer):
         if len(described.extents) != len(self.places) and (described.live or described.extents):
             raise LinkError(f"{peer.address} described other regions than were asked for")
         leg.asking, leg.described = False, described
+        self.key_traceparent = self.key_traceparent or described.traceparent
         if self.key is None:
             if len(peer.layouts) > _REMEMBERED_LAYOUTS:
                 peer.layouts.clear()
@@ -148,7 +149,8 @@ class Remote(Transfer):
         return leg.described.extents[index]
 
     def assign(self, leg: Leg, index: int, move: Move) -> None:
-        if leg.peer is not None and leg.peer.identity == self.context.identity:
+        ours = self.context.identity.incarnation
+        if leg.peer is not None and leg.peer.identity.incarnation == ours:
             self._require_apart_from_self(index, move)
         leg.waiting.append((index, move))
         leg.total_bytes += move.nbytes
@@ -188,9 +190,18 @@ class Remote(Transfer):
                 broke = functools.partial(self.broke, leg)
                 self.submit(Job(leg.link, lane, talk, then, broke, self.writes))
         if not any(leg.waiting or leg.running for leg in self.legs):
-            transports = {leg.peer.transport for leg in self.legs if leg.peer}
             self.complete()
-            self.succeed(self.result("+".join(sorted(transports))))
+            self.succeed(self.result())
+
+    def transport(self) -> str:
+        return "+".join(sorted({leg.peer.transport for leg in self.legs if leg.peer}))
+
+    def submit(self, job: Job) -> None:
+        self.stopwatch.change(self.context.now(), 1, 0)
+        super().submit(job)
+
+    def job_started(self, job: Job) -> None:
+        self.stopwatch.change(self.context.now(), -1, job.lane != "control")
 
     def _release(self, leg: Leg) -> None:
         """Cut the moves whose layers are ready into stripes."""
@@ -215,10 +226,11 @@ class Remote(Transfer):
     def stripe(self, leg: Leg, index: int, cut: Cut) -> Stripe:
         assert leg.described is not None
         place, serial, tag = self.places[index], leg.described.serial, self.tags[index]
-        return Stripe(place, index, serial, tag, cut, self.id, leg.total_bytes, self.left_s())
+        return Stripe(place, index, serial, tag, cut, self.id, leg.total_bytes, self.left_s(), self.traceparent)
 
     def _landed(self, leg: Leg, move: Move, path: str) -> None:
         leg.running -= 1
+        self.stopwatch.change(self.context.now(), 0, -1)
         leg.landed_bytes += move.nbytes
         self.nbytes += move.nbytes
         self.paths.add(path)

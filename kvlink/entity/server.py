@@ -98,6 +98,7 @@ class Server:
             guest = self.guests[hello.session] = Guest(peer)
             peer.on_lost = functools.partial(self._lost, guest)
             self._context.link_count += 1
+            self._context.observer.link_up(peer, ours=False)
         elif guest is None or hello.first:
             raise LinkError("it no longer knows this link")
         elif len(guest.peer.entities) >= _MAX_ENTITIES:
@@ -111,6 +112,8 @@ class Server:
         del self.guests[guest.peer.session]
         self._context.link_count -= 1
         guest.fail_all(error)
+        meant = self._closed is not None
+        self._context.observer.link_down(guest.peer, error, ours=False, meant=meant)
         guest.settle()
 
     def _put_back(self, entity: Entity, guest: Guest) -> None:

@@ -61,6 +61,12 @@ def serve(entity: Entity, guest: Guest, request: Message) -> None:
                 with entity.context.lock:
                     reply = _answer(entity.context, guest.peer, request)
         except KVLinkError as error:
+            if isinstance(request, Describe):
+                kind = "served_push" if request.write else "served_pull"
+                with entity.context.lock:
+                    entity.context.observer.refused(
+                        kind, request.places[0].target, request.traceparent, error
+                    )
             _refuse(entity, error)
         else:
             entity.answer(Event.reply, reply)
@@ -113,6 +119,11 @@ def _describe(context: Context, peer: Peer, request: Describe) -> Described:
 
     keys = context.keys
     key: Key | None = keys.live.get(name)
+    # A transfer by key begins here. A push to an expect belongs to work that we have taken.
+    if request.write and key is None:
+        context.admission.require_open()
+    elif not request.write and not request.serial:
+        context.admission.require_unpaused()
     if request.write and (key is None or (isinstance(key, Expect) and key.gate.layers is not None)):
         keys.check_name(name)
         _watch(context, peer, name, request.ticket)
@@ -131,7 +142,8 @@ def _describe(context: Context, peer: Peer, request: Describe) -> Described:
         ready = tuple(key.gate.layers or ())
         _watch(context, peer, name, request.ticket)
     meta = b"" if request.write else key.meta
-    return Described(tuple(side.window.extent for side in sides), key.serial, meta, ready)
+    extents = tuple(side.window.extent for side in sides)
+    return Described(extents, key.serial, meta, ready, True, key.traceparent)
 
 
 def _watch(context: Context, peer: Peer, name: str, ticket: int) -> None:
@@ -160,19 +172,23 @@ class _Access:
         held: Held
         with context.lock:
             self._entity.deadline = context.now() + stripe.timeout_s + _ASKER_FIRST_S
-            self._tally = self._guest.tally(stripe)
+            self._tally = self._guest.tally(stripe, writes=written)
             self._tally.channels.append(self._entity.channel)
             if isinstance(name, int):
+                if not self._tally.caches:  # a transfer by id begins with its first stripe
+                    context.admission.require_open()
                 side = context.caches.side(stripe.place)
                 held = side.cache
             else:
                 find = context.keys.expect if written else context.keys.lease
                 held = self._key = find(name, stripe.serial)
+                self._tally.key_traceparent = held.traceparent
                 side = context.keys.side(held, stripe.index, stripe.place)
                 ready = held.gate.layers
                 if ready is not None and not ready.issuperset(stripe.cut.layers):
                     raise InvalidRequestError(f"key {name!r} has layers that are not ready")
             side.cache.require_tag(stripe.tag)
+            self._tally.caches.add(side.cache.id)
             self._hold = held.hold(self._entity.channel.interrupt)
         return side, side.admit(stripe.cut, written=written)
 
@@ -244,6 +260,7 @@ class _Access:
                 key.meta, key.transport = request.meta or key.meta, self._guest.peer.transport
                 key.nbytes += walk.nbytes
                 key.paths.add(path)
+                key.stopwatch.change(self._context.now(), 0, -1)
                 key.coverage.land(stripe.cut)
                 self._context.keys.changed(key)
             self._moved(walk.nbytes)
@@ -271,6 +288,7 @@ class _Access:
                 context.keys.check_meta(request.meta)
                 key.claim(stripe.index, stripe.cut, request.tokens, share)
                 tally.expect = key
+                key.stopwatch.change(context.now(), 0, 1)
             elif len(share) > 1:
                 self._require_apart(share)
             tally.admitted = True

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from kvlink.cache.coverage import Coverage, Gate
 from kvlink.cache.manager import Side
 from kvlink.cache.plan import Move
+from kvlink.cache.stopwatch import Stopwatch
 from kvlink.entity.context import Context
 from kvlink.entity.operation import Operation, Reply
 from kvlink.errors import InvalidRequestError, KVLinkError
@@ -14,12 +15,18 @@ Task = tuple[int, Move]  # with the index of its region
 
 
 class Transfer(Operation):
+    kind: str
+    key: str | None = None  # the peer's
+    traceparent: str | None = None
+    key_traceparent: str | None = None
+
     def __init__(self, context: Context, timeout_s: float, reply: Reply, *, shut: bool) -> None:
         super().__init__(context, timeout_s, reply)
         self.gate, self.coverage = Gate(shut=shut), Coverage()
         self.nbytes, self.meta = 0, b""
         self.tokens: int | None = None
         self.paths: set[str] = set()
+        self.stopwatch = Stopwatch()
 
     def hold(self, places: Sequence[Place]) -> list[Side]:
         sides = [self.context.caches.side(place) for place in places]
@@ -39,12 +46,19 @@ class Transfer(Operation):
         """Start whatever can start."""
         raise NotImplementedError
 
-    def result(self, transport: str) -> TransferResult:
-        seconds, paths = self.context.now() - self.started, tuple(sorted(self.paths))
-        return TransferResult(self.nbytes, self.tokens, seconds, transport, self.meta, paths)
+    def transport(self) -> str:
+        raise NotImplementedError
+
+    def result(self) -> TransferResult:
+        now, paths = self.context.now(), tuple(sorted(self.paths))
+        seconds, split = now - self.started, self.stopwatch.split(self.started, now)
+        return TransferResult(
+            self.nbytes, self.tokens, seconds, self.transport(), self.meta, paths, *split
+        )
 
     def finish(self, error: KVLinkError | None) -> None:
         self.coverage.end(error)
+        self.context.observer.transfer_ended(self, error)
 
 
 def require_pairs(sources: Sequence[Place], targets: Sequence[Place]) -> None:

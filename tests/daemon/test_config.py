@@ -49,7 +49,7 @@ def test_every_setting_has_a_variable(env, field):
     else:
         value = {"role": "decode"}.get(field, "127.0.0.1:7")
     env(**{f"KVLINK_{field.upper()}": value})
-    assert load() == Settings(**{field: value})
+    assert load() == Settings(**{field: (value,) if isinstance(default, tuple) else value})
 
 
 @pytest.mark.parametrize("field", Settings.__struct_fields__)

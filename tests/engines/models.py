@@ -35,11 +35,11 @@ def prompt(tokens=21, seed=0):
 
 def republish(node, key, change):
     """Replace the KV of `key`, at `node`, with what `change` makes of each layer's tensor."""
-    layout = node.stat(key, node.address).layout
+    layout, of_token = node.stat(key, node.address).layouts
     layers, tag = len(layout["layers"]), layout["tag"]
     dtype, axes = getattr(torch, layout["dtype"]), "kv batch head token dim"
     cache = node.allocate(layers, layout["shape"], dtype, axes=axes, tag=tag)
-    token = node.allocate(layers + 1, (1, 1), torch.int64, tag=tag)
+    token = node.allocate(layers + 1, (1, 1), torch.int64, tag=of_token["tag"])
     regions = [cache.batch(0), token.batch(0, layers=[layers])]
     node.pull(node.address, key, regions, consume=False).result()
     node.release(key).result()

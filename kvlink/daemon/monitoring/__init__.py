@@ -1,0 +1,1 @@
+"""Seeing a daemon from outside: metrics, events and logs."""
