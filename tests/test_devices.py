@@ -11,7 +11,7 @@ import kvlink
 from tests.support.kv import PAGED
 from tests.support.nodes import ROOT
 
-QUICK = "block_table and tcp and pull or smallest_staging or engine_has_queued"
+QUICK = "block_table and tcp and pull or smallest_staging or engine_has_queued or asleep"
 
 
 def run_on_npu(*arguments):

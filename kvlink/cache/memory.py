@@ -22,13 +22,14 @@ from kvlink.protocol import Layout
 HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MADV_POPULATE_READ, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 22, 23, 25
-_MADV_REMOVE = 9
+_PUNCH_HOLE = 0x3  # with FALLOC_FL_KEEP_SIZE
 _STEP = 256 << 20
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.fallocate.argtypes = [ctypes.c_int, ctypes.c_int, ctypes.c_long, ctypes.c_long]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
@@ -99,7 +100,7 @@ class Segment:
 
     def empty(self) -> None:
         """Give its pages back. They leave every process that maps it, and the mappings stay."""
-        if _libc.madvise(self.mapped.address, self.mapped.nbytes, _MADV_REMOVE):
+        if _libc.fallocate(self.fd, _PUNCH_HOLE, 0, self.mapped.nbytes):
             why = os.strerror(ctypes.get_errno())
             raise BusyError(f"the kernel does not take the memory back: {why}")
 

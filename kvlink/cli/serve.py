@@ -2,10 +2,11 @@
 
 import contextlib
 import logging
+import math
 import select
 import signal
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Annotated
 
 import typer
@@ -22,6 +23,7 @@ from kvlink.errors import InvalidRequestError, printable
 log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_CLOSE_S = 15.0  # that systemd is asked to wait beyond a drain's grace period
 
 
 def serve(
@@ -33,46 +35,93 @@ def serve(
         str | None, typer.Option(help="The name that peers see. Default: the host's.")
     ] = None,
     role: Annotated[str | None, typer.Option(help="prefill, decode or mixed (default).")] = None,
+    metrics: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help="Where to serve /metrics and /healthz. Default: off."
+        ),
+    ] = None,
     control: Control = None,
     config: Config = None,
     json: Json = False,
 ) -> None:
-    """Run a standalone daemon until SIGTERM or SIGINT."""
-    settings = load(config, listen=listen, name=name, role=role, control=control)
+    """Run a standalone daemon until it has drained (SIGTERM), or until SIGINT."""
+    settings = logs.configure(
+        lambda: load(config, listen=listen, name=name, role=role, control=control, metrics=metrics)
+    )
     if settings.control_group and not settings.control:
         raise InvalidRequestError("control_group needs control: the default folder admits no group")
     settings = replace(settings, control=settings.control or own_control())
     with contextlib.ExitStack() as stack:
-        with _stop_signals() as stopped:
+        with _stop_signals() as bell:
             daemon = stack.enter_context(contextlib.closing(Daemon(settings)))
             where = {"address": daemon.address, "control": daemon.core.control}
             line = "listening on {address}, control at {control}".format_map(where)
+            if daemon.core.metrics:
+                where["metrics"] = daemon.core.metrics
+                line += f", metrics at http://{daemon.core.metrics}/metrics"
             show.result(where, line, json=json)
             notify.send("READY=1", f"STATUS={printable(line)}")
-            interval_s = notify.ping_interval_s()
-            while not stopped(interval_s):
-                if daemon.healthy():
-                    notify.send("WATCHDOG=1")
-                else:
-                    log.warning("the daemon is not healthy, so the watchdog gets no ping")
-        notify.send("STOPPING=1")
+            _run(daemon, bell)
+        if not daemon.core.context.admission.draining:
+            notify.send("STOPPING=1")
+
+
+def _run(daemon: Daemon, bell: "_Bell") -> None:
+    """Until SIGINT, or the end of a drain. The watchdog is fed during the drain too."""
+    context, drain = daemon.core.context, daemon.core.drain
+    drain.on_change, interval_s, told = bell.ring, notify.ping_interval_s(), math.inf
+    while not drain.done:
+        if drain.deadline < told:
+            told = drain.deadline
+            usec = int((max(0.0, told - context.now()) + _CLOSE_S) * 1e6)
+            notify.send("STOPPING=1", "STATUS=draining", f"EXTEND_TIMEOUT_USEC={usec}")
+        rung = bell.wait(interval_s)
+        if signal.SIGINT in rung:
+            return
+        if signal.SIGTERM in rung:
+            _die_on_signals()
+            with context.lock:
+                drain.begin()
+        elif not rung and daemon.healthy():
+            notify.send("WATCHDOG=1")
+        elif not rung:
+            log.warning("the daemon is not healthy, so the watchdog gets no ping")
+
+
+class _Bell:
+    """Wakes the main thread: for a signal, which the kernel may hand to any thread, or `ring`."""
+
+    def __init__(self, reader: socket.socket, writer: socket.socket) -> None:
+        self._reader, self._writer, self._poll = reader, writer, select.poll()
+        self._poll.register(reader, select.POLLIN)
+
+    def ring(self) -> None:
+        with contextlib.suppress(OSError):  # nobody listens any more
+            self._writer.send(b"\0")
+
+    def wait(self, wait_s: float | None) -> bytes:
+        """The number of each signal that came, and 0 for each `ring`."""
+        rung = self._poll.poll(None if wait_s is None else wait_s * 1000)
+        return self._reader.recv(64) if rung else b""
+
+
+def _die_on_signals() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
 
 
 @contextlib.contextmanager
-def _stop_signals() -> Iterator[Callable[[float | None], bool]]:
-    """Gives a function that waits for a stop signal. Afterwards, another one kills at once."""
-    # The kernel may hand a signal to any thread; the wakeup descriptor reaches this one anyway.
+def _stop_signals() -> Iterator[_Bell]:
+    """In here a stop signal rings the bell. Afterwards, one kills at once."""
     reader, writer = socket.socketpair()
     with reader, writer:
         writer.setblocking(False)
-        poll = select.poll()
-        poll.register(reader, select.POLLIN)
         before = signal.set_wakeup_fd(writer.fileno())
         for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: None)
         try:
-            yield lambda wait_s: bool(poll.poll(None if wait_s is None else wait_s * 1000))
+            yield _Bell(reader, writer)
         finally:
-            for number in _STOP_SIGNALS:
-                signal.signal(number, signal.SIG_DFL)
+            _die_on_signals()
             signal.set_wakeup_fd(before)

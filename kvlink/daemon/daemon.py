@@ -35,8 +35,8 @@ class Daemon:
             raise
         self._switching = switching = Switching(settings.switch_interval_s if embedded else 0)
         self.core.context.hurry, self.core.relax = switching.hurry, switching.relax
-        self._listener.start(self.core)
         try:
+            self._listener.start(self.core)
             self.core.context.fabrics.open_named()
             if settings.control is not None:
                 from kvlink.daemon.control import Control  # ZeroMQ, only where it is used

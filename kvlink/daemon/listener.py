@@ -46,11 +46,12 @@ class Listener:
         self._thread: threading.Thread | None = None
 
     def start(self, core: Core) -> None:
-        self._thread = threading.Thread(
+        thread = threading.Thread(
             target=self._accept, args=(core,), name="kvlink-accept", daemon=True
         )
-        self._thread.start()
-        core.loops.append(self._thread.is_alive)
+        thread.start()
+        self._thread = thread
+        core.loops.append(thread.is_alive)
 
     def _accept(self, core: Core) -> None:
         while not self._stopped.is_set():

@@ -24,14 +24,15 @@ class Threads:
         self._due = threading.Event()
         self.timers = Timers(self._due.set)
         self._stopped = False
+        # First, since it raises where no thread can be had, and workers only warn.
+        self._clock = threading.Thread(target=self._keep_time, name="kvlink-timers", daemon=True)
+        self._clock.start()
         self._poller = select.epoll()
         self._bell = os.eventfd(0, os.EFD_CLOEXEC)
         self._poller.register(self._bell, select.EPOLLIN)
         self._watched: dict[int, Action | None] = {}
         self._tasks = TaskQueue("kvlink-work")
         self._servers = Workers("kvlink-serve", self._take)
-        self._clock = threading.Thread(target=self._keep_time, name="kvlink-timers", daemon=True)
-        self._clock.start()
 
     def now(self) -> float:
         return time.monotonic()

@@ -45,6 +45,7 @@ class Fleet:
             "secret": self.secret,
             "small_bytes": SMALL_BYTES,
             "stripes": 2,
+            "drain_grace_s": 0.3,
             "peer_timeout_s": PEER_TIMEOUT_S,
         }
         env = {key: value for key, value in os.environ.items() if not key.startswith("KVLINK_")}

@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import kvlink
 from kvlink.cli import options
+from kvlink.settings import Settings
 
 FOLDER = Path(__file__).parents[2] / "systemd"
 UNIT = (FOLDER / "kvlink.service").read_text()
@@ -84,8 +86,24 @@ def test_the_units_command_starts_pings_and_stops(shell, systemd):
     process.terminate()
     while (message := systemd.recv(4096)) == b"WATCHDOG=1":
         pass
-    assert message == b"STOPPING=1"
+    stopping, status, extension = message.decode().splitlines()
+    assert (stopping, status) == ("STOPPING=1", "STATUS=draining")
+    asked_s = int(extension.removeprefix("EXTEND_TIMEOUT_USEC=")) / 1e6
+    assert Settings().drain_grace_s < asked_s <= int(*values("TimeoutStopSec"))
     assert process.wait(30) == 0
+
+
+def test_a_long_drain_extends_the_stop_timeout_and_feeds_the_watchdog(shell, systemd):
+    process = shell.serve(KVLINK_DRAIN_GRACE_S=600, WATCHDOG_USEC=200_000)
+    with kvlink.connect(process.control) as node:
+        lease = node.publish("k", node.allocate(1, (2, 8), torch.half).region([1]))
+        process.terminate()
+        while not (message := systemd.recv(4096)).startswith(b"STOPPING=1"):
+            pass
+        assert int(message.rpartition(b"=")[2]) > 600e6
+        assert [systemd.recv(4096) for _ in range(8)] == [b"WATCHDOG=1"] * 8
+        lease.cancel()
+        assert process.wait(30) == 0
 
 
 # The real command, with a thread that takes the daemon's lock between two lines of its input.

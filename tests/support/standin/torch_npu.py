@@ -23,6 +23,7 @@ streams = weakref.WeakSet()
 launched = collections.Counter()  # on side streams, by operator
 allocations = weakref.WeakKeyDictionary()  # each live mapping's bytes
 room_bytes = 1 << 32  # the largest allocation that succeeds
+shareable = True  # False: new allocations cannot be exported, but their storage can be resized
 _paths = {}
 _empty, _reduce_tensor = torch.empty, reductions.reduce_tensor
 
@@ -146,6 +147,9 @@ def _allocate(size, stride, dtype=None, device=None, **_):
     nbytes = max(16, like.untyped_storage().nbytes())
     if nbytes > room_bytes:
         raise torch.OutOfMemoryError(f"NPU out of memory. Tried to allocate {nbytes} bytes")
+    if not shareable:
+        flat = _empty(nbytes, dtype=torch.uint8).fill_(0x5A)
+        return Tensor(flat.view(like.dtype).as_strided(size, stride), _index(device))
     fd = os.memfd_create("npu")
     os.ftruncate(fd, nbytes)
     mapping = mmap.mmap(fd, nbytes)
@@ -202,6 +206,9 @@ def _synchronize(*_):
 
 class _Module(backend_registration._DummyBackendModule):
     synchronize = _synchronize
+
+    def empty_cache(self):
+        """It keeps none."""
 
     def device_count(self):
         return 2
