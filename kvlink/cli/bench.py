@@ -75,6 +75,7 @@ def bench(
     layout = layouts.describe([form], layers, _AXES, None, None)
     settings = replace(load(config), listen="127.0.0.1:0", advertise=None, peers=())
     settings = replace(settings, control=None, control_group=None, max_bench_bytes=0)
+    settings = replace(settings, metrics=None, events=None)
     if blocks > settings.max_region_blocks:
         raise InvalidRequestError(
             f"a request of {blocks} blocks is over max_region_blocks ({settings.max_region_blocks})"

@@ -52,7 +52,7 @@ def events(
         socket.connect(mailbox.resolved(endpoint))
         if not socket.poll(int(_JOIN_S * 1000)):  # the daemon greets each subscriber
             raise kvlink.LinkError(
-                f"no events came from {endpoint} in {_JOIN_S:g} s: is it in reach, with this secret?"
+                f"no events came from {endpoint} in {_JOIN_S:g} s: check its reach and secret"
             )
         try:
             for event in _follow(socket, node, status["incarnation"]):

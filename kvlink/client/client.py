@@ -233,7 +233,9 @@ class Client(Controls):
         trace = arguments.traceparent(traceparent)
         return self._begin(
             Transfer(self._home, self._readiness),
-            lambda gated: calls.Pull(refs, sources, targets, timeout_s, bool(consume), gated, trace),
+            lambda gated: calls.Pull(
+                refs, sources, targets, timeout_s, bool(consume), gated, trace
+            ),
             targets,
         )
 
@@ -262,7 +264,9 @@ class Client(Controls):
             layered=layered,
         )
 
-    def expect(self, key: str, region: Regions, *, timeout_s: float = 30, traceparent: str | None = None) -> Transfer:
+    def expect(
+        self, key: str, region: Regions, *, timeout_s: float = 30, traceparent: str | None = None
+    ) -> Transfer:
         """The receiver's side of pushes to `key`. It ends when they cover `region`."""
         places, timeout_s = arguments.places(region), arguments.seconds("timeout_s", timeout_s)
         trace = arguments.traceparent(traceparent)
@@ -272,7 +276,14 @@ class Client(Controls):
             places,
         )
 
-    def copy(self, region: Regions, into: Regions, *, timeout_s: float = 30, traceparent: str | None = None) -> Transfer:
+    def copy(
+        self,
+        region: Regions,
+        into: Regions,
+        *,
+        timeout_s: float = 30,
+        traceparent: str | None = None,
+    ) -> Transfer:
         """Copy between this daemon's caches."""
         sources, targets = arguments.places(region), arguments.places(into)
         timeout_s = arguments.seconds("timeout_s", timeout_s)

@@ -99,7 +99,9 @@ class Remote(Transfer):
         leg.asking, leg.stale, leg.ticket = True, False, leg.ticket or self.context.new_id()
         places = self.places if self.key else tuple(Place(p.target) for p in self.places)
         serial = leg.described.serial if leg.described else 0
-        request = Describe(places, self.tags, self.writes, serial, leg.ticket, self.left_s(), self.traceparent)
+        request = Describe(
+            places, self.tags, self.writes, serial, leg.ticket, self.left_s(), self.traceparent
+        )
 
         def talk(entity: Entity, peer: Peer) -> Described:
             with self.context.lock:
@@ -226,7 +228,17 @@ class Remote(Transfer):
     def stripe(self, leg: Leg, index: int, cut: Cut) -> Stripe:
         assert leg.described is not None
         place, serial, tag = self.places[index], leg.described.serial, self.tags[index]
-        return Stripe(place, index, serial, tag, cut, self.id, leg.total_bytes, self.left_s(), self.traceparent)
+        return Stripe(
+            place,
+            index,
+            serial,
+            tag,
+            cut,
+            self.id,
+            leg.total_bytes,
+            self.left_s(),
+            self.traceparent,
+        )
 
     def _landed(self, leg: Leg, move: Move, path: str) -> None:
         leg.running -= 1

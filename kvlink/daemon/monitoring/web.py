@@ -22,7 +22,9 @@ _PAUSE_S = 0.05
 
 
 class Site:
-    def __init__(self, listen: str, registry: CollectorRegistry, healthy: Callable[[], bool]) -> None:
+    def __init__(
+        self, listen: str, registry: CollectorRegistry, healthy: Callable[[], bool]
+    ) -> None:
         host, port = addresses.split(listen)
         try:
             found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -93,7 +95,9 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = _SILENCE_S
     server_version, sys_version = "kvlink", ""
 
-    def __init__(self, registry: CollectorRegistry, healthy: Callable[[], bool], *args: Any) -> None:
+    def __init__(
+        self, registry: CollectorRegistry, healthy: Callable[[], bool], *args: Any
+    ) -> None:
         self._registry, self._healthy = registry, healthy
         super().__init__(*args)
 
