@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 
 import torch
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
 import kvlink
 from kvlink.engines.transformers import make_pool, prefill, pull, store
@@ -70,10 +70,10 @@ class Decoder(Worker):
         return Answer(sequence[0, len(prompt) :].tolist(), moved.tokens, moved.seconds)
 
     def answer_alone(self, prompt: list[int], new: int) -> Answer:
-        ids, cache = torch.tensor([prompt]), DynamicCache()
-        sequence = self._model.generate(ids, past_key_values=cache, max_new_tokens=new)
-        store(self._pool, self._model, sequence, cache)
-        return Answer(sequence[0, len(prompt) :].tolist())
+        ids = torch.tensor([prompt])
+        output = self._model.generate(ids, max_new_tokens=new, return_dict_in_generate=True)
+        store(self._pool, self._model, output.sequences, output.past_key_values)
+        return Answer(output.sequences[0, len(prompt) :].tolist())
 
     def available(self) -> int:
         return self._pool.available
