@@ -103,7 +103,8 @@ class Screen:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         state, width = self.state, options.max_width
         health = "NOT ANSWERING" if self.silent else "" if state["healthy"] else "NOT HEALTHY"
-        head = Text(f"{health} " if health else "", "bold red")
+        alarms = [health, *(name.upper() for name in ("paused", "draining") if state.get(name))]
+        head = Text("".join(f"{alarm} " for alarm in alarms if alarm), "bold red")
         head.append(printable(show.who(state)), "bold not dim default")
         head.append(f", up {timedelta(seconds=round(state['uptime_s']))}", "not bold default")
         memory = filesize.decimal(sum(cache["bytes"] for cache in state["caches"]))

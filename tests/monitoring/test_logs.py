@@ -27,7 +27,7 @@ def logged(served, kind, **fields):
 
 
 def test_a_traceparent_is_in_both_daemons_logs_and_events(fleet, subscribe):
-    served = [fleet.serve(log_format="json", log_interval_s=0.05, nmae="x") for _ in range(2)]
+    served = [fleet.serve(log_format="json", log_interval_s=0.05, rolee="x") for _ in range(2)]
     p, d = map(fleet.connect, served)
     at_p, at_d = ((end, subscribe(node)) for end, node in zip(served, (p, d), strict=True))
     src, dst = kv.source(p), kv.poisoned(d)
@@ -62,7 +62,7 @@ def test_a_traceparent_is_in_both_daemons_logs_and_events(fleet, subscribe):
 
     assert logged(served[0], "link.busy", direction="in")["address"] == d.address
     first = json.loads(served[0].log.read_text().splitlines()[0])
-    assert (first["level"], "KVLINK_NAME" in first["message"]) == ("warning", True)
+    assert (first["level"], "KVLINK_ROLE" in first["message"]) == ("warning", True)
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,13 @@ def test_a_rate_covers_only_the_time_since_the_last_status(busy):
     assert " 0 B/s " in draw(Screen(after | {"uptime_s": 4}, after), 80, 24)[5]
 
 
+def test_a_pause_leads_the_first_line(watched):
+    node = watched(name="n")
+    assert draw(Screen(node.status(), node.status()), 80, 24)[0].startswith("n (mixed)")
+    node.pause()
+    assert draw(Screen(node.status(), node.status()), 80, 24)[0].startswith("PAUSED n (mixed)")
+
+
 def test_a_pipe_gets_one_table(busy, shell):
     control = busy[0].status()["control"]
     text = shell.text("top", "--control", control, "--interval", 0.05)

@@ -108,7 +108,7 @@ class Monitor(Observer):
             return
         ended = _outcome(error) if error else {"outcome": key.outcome}
         if self._metrics:
-            self._metrics.lease_ended(ended["outcome"])
+            self._metrics.lease_ended(str(ended["outcome"]))
         fields = {"key": key.name, **ended, "seconds": seconds}
         self._tell("key.ended", fields | _traces(key.traceparent))
 
