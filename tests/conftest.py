@@ -98,6 +98,7 @@ def _reset(shared, fleet):
         node.close()
     nodes = [fleet.connect(served) for served in shared]
     for node in nodes:
+        node.resume()
         for link in links(node):
             node.unlink(link["address"], force=True)
     for node in nodes:

@@ -105,6 +105,9 @@ class Tensor(torch.Tensor):
     def data_ptr(self):
         return self.host.data_ptr()
 
+    def record_stream(self, stream):
+        """Its memory is never reused."""
+
     def untyped_storage(self):
         return self.host.untyped_storage()
 
