@@ -165,7 +165,8 @@ def make_pool(node: Client, model: PreTrainedModel, blocks: int, block_size: int
     token, probe = torch.zeros((1, 1), dtype=torch.long, device=model.device), DynamicCache()
     plain = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1}
     model.generate(**_generate_inputs(token, probe), **plain)  # type: ignore[operator]
-    keys: Any = probe.layers[0].keys
+    first: Any = probe.layers[0]
+    keys = first.keys
     shape, tag = (2, blocks, keys.shape[1], block_size, keys.shape[3]), _model_tag(model)
     return BlockPool(node, node.allocate(len(probe.layers), shape, keys.dtype, axes=_AXES, tag=tag))
 
@@ -199,9 +200,8 @@ def store(
                 return
             span = slice(held.cached - dropped, stop - dropped)
             kv = torch.stack([layer.keys[0, :, span], layer.values[0, :, span]]).detach().cpu()
-            tensor[:, held.blocks[held.cached // size :]] = kv.unflatten(2, (-1, size)).transpose(
-                1, 2
-            )
+            fresh = held.blocks[held.cached // size :]
+            tensor[:, fresh] = torch.unflatten(kv, 2, (-1, size)).transpose(1, 2)
         held.commit()
 
 
