@@ -80,6 +80,6 @@ def _switch_role(core: Core, role: str) -> None:
         raise InvalidRequestError(f"the role cannot be {role!r:.80}: choose {', '.join(ROLES)}")
     core.context.identity = replace(core.context.identity, role=role)
     log.info("the role is now %s", role)
-    for end in (*core.links.by_address.values(), *core.server.guests.values()):
-        if end.peer is not None:
-            end.peer.tell_role()
+    peers = [link.peer for link in core.links.by_address.values() if link.peer is not None]
+    for peer in peers + [guest.peer for guest in core.server.guests.values()]:
+        peer.tell_role()

@@ -2,7 +2,11 @@ import pytest
 
 import kvlink
 from tests.support import kv
-from tests.support.nodes import WAIT_S, keys, leftovers
+from tests.support.nodes import WAIT_S, keys, leftovers, until
+
+
+def held(node):
+    return [cache for cache in node.status()["caches"] if cache["holds"]]
 
 
 def test_abort_ends_the_named_keys_and_their_transfers_and_no_others(pair):
@@ -42,10 +46,12 @@ def test_abort_all_stops_a_transfer_by_id_in_mid_stream_and_the_link_stays(pair,
     relay.pause(after=1 << 16)
     transfer = pair.start(verb, src, (blocks,), dst, (blocks,), via=relay, timeout_s=2 * WAIT_S)
     relay.wait_stalled()
+    if verb == "push":  # its bytes have passed the relay, but the receiver may not have looked yet
+        until(lambda: held(node))
     if (verb, end) == ("push", "asker"):  # which waits to hear that the receiver has stopped
         relay.cut(only_stalled=True)
     assert node.abort(all=True) == {"aborted": [], "not_found": []}
-    assert not [cache for cache in node.status()["caches"] if cache["holds"]]
+    assert not held(node)
     relay.resume()
     with pytest.raises((kvlink.CancelledError, kvlink.LinkError)):
         transfer.result(WAIT_S)
