@@ -1,5 +1,6 @@
 """The client: everything an engine asks of kvlink."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -10,11 +11,12 @@ from kvlink.cache.memory import Mapped, Memory, fits
 from kvlink.client import arguments
 from kvlink.client.arguments import DAEMON_S, Named, Peer, Peers, Regions
 from kvlink.client.cache import Cache, Facts
+from kvlink.client.controls import Controls
 from kvlink.client.handle import Handle
 from kvlink.client.home import Home
 from kvlink.client.readiness import DeviceEvent, Readiness
 from kvlink.client.transfers import Lease, Transfer
-from kvlink.errors import CapacityError, InvalidRequestError
+from kvlink.errors import CapacityError, InvalidRequestError, KVLinkError
 from kvlink.protocol import Layout
 from kvlink.values import MAX_LAYERS, CheckResult, KeyInfo, Link, Shard, at_most, whole_number
 
@@ -49,7 +51,7 @@ def connect(control: str, *, timeout_s: float = 5, secret: str | None = None) ->
     return Client(Standalone(control, arguments.seconds("timeout_s", timeout_s), secret))
 
 
-class Client:
+class Client(Controls):
     """Made by `kvlink.start` or `kvlink.connect`. Any thread may call it."""
 
     def __init__(self, home: Home) -> None:
@@ -196,6 +198,7 @@ class Client:
         meta: bytes = b"",
         ready: DeviceEvent | None = None,
         layered: bool = False,
+        traceparent: str | None = None,
     ) -> Lease:
         """Let peers pull `region` by `key`. Leave its blocks alone until the lease ends.
 
@@ -204,9 +207,10 @@ class Client:
         """
         places, ttl_s = arguments.places(region), arguments.seconds("ttl_s", ttl_s)
         meta = arguments.data("meta", meta)
+        trace = arguments.traceparent(traceparent)
         return self._begin(
             Lease(self._home, self._readiness),
-            lambda gated: calls.Publish(_key(key), places, ttl_s, bool(keep), meta, gated),
+            lambda gated: calls.Publish(_key(key), places, ttl_s, bool(keep), meta, gated, trace),
             places,
             ready=ready,
             layered=layered,
@@ -220,14 +224,18 @@ class Client:
         *,
         timeout_s: float = 30,
         consume: bool = True,
+        traceparent: str | None = None,
     ) -> Transfer:
         """Fill `into` from one peer, or from all ranks of a group."""
         refs, timeout_s = arguments.peers(peers), arguments.seconds("timeout_s", timeout_s)
         targets = arguments.places(into)
         sources = arguments.places(source, len(targets))
+        trace = arguments.traceparent(traceparent)
         return self._begin(
             Transfer(self._home, self._readiness),
-            lambda gated: calls.Pull(refs, sources, targets, timeout_s, bool(consume), gated),
+            lambda gated: calls.Pull(
+                refs, sources, targets, timeout_s, bool(consume), gated, trace
+            ),
             targets,
         )
 
@@ -241,35 +249,48 @@ class Client:
         meta: bytes = b"",
         ready: DeviceEvent | None = None,
         layered: bool = False,
+        traceparent: str | None = None,
     ) -> Transfer:
         """Send each peer its share of `region`. It succeeds when they say that it has landed."""
         refs, timeout_s = arguments.peers(peers), arguments.seconds("timeout_s", timeout_s)
         sources, meta = arguments.places(region), arguments.data("meta", meta)
         targets = arguments.places(to, len(sources))
+        trace = arguments.traceparent(traceparent)
         return self._begin(
             Transfer(self._home, self._readiness),
-            lambda gated: calls.Push(refs, sources, targets, timeout_s, meta, gated),
+            lambda gated: calls.Push(refs, sources, targets, timeout_s, meta, gated, trace),
             sources,
             ready=ready,
             layered=layered,
         )
 
-    def expect(self, key: str, region: Regions, *, timeout_s: float = 30) -> Transfer:
+    def expect(
+        self, key: str, region: Regions, *, timeout_s: float = 30, traceparent: str | None = None
+    ) -> Transfer:
         """The receiver's side of pushes to `key`. It ends when they cover `region`."""
         places, timeout_s = arguments.places(region), arguments.seconds("timeout_s", timeout_s)
+        trace = arguments.traceparent(traceparent)
         return self._begin(
             Transfer(self._home, self._readiness),
-            lambda gated: calls.Expect(_key(key), places, timeout_s, gated),
+            lambda gated: calls.Expect(_key(key), places, timeout_s, gated, trace),
             places,
         )
 
-    def copy(self, region: Regions, into: Regions, *, timeout_s: float = 30) -> Transfer:
+    def copy(
+        self,
+        region: Regions,
+        into: Regions,
+        *,
+        timeout_s: float = 30,
+        traceparent: str | None = None,
+    ) -> Transfer:
         """Copy between this daemon's caches."""
         sources, targets = arguments.places(region), arguments.places(into)
         timeout_s = arguments.seconds("timeout_s", timeout_s)
+        trace = arguments.traceparent(traceparent)
         return self._begin(
             Transfer(self._home, self._readiness),
-            lambda gated: calls.Copy(sources, targets, timeout_s, gated),
+            lambda gated: calls.Copy(sources, targets, timeout_s, gated, trace),
             targets,
             also=sources,
         )
@@ -283,6 +304,11 @@ class Client:
     ) -> Handle[None]:
         """End a key, here or at `peers`. One that has already ended is no error."""
         return self._about(calls.Release, key, peers, timeout_s)
+
+    def _emit(self, kind: Any, **fields: Any) -> None:
+        """Give the daemon's subscribers a pool event of plain data. It never waits or fails."""
+        with contextlib.suppress(KVLinkError):
+            self._home.tell(calls.Emit(kind, fields))
 
     def _about(
         self,

@@ -8,6 +8,8 @@ from typing import Protocol
 
 from kvlink.cache.keys import Keys
 from kvlink.cache.manager import CacheManager
+from kvlink.entity.observer import Observer
+from kvlink.entity.admission import Admission
 from kvlink.errors import KVLinkError
 from kvlink.protocol import Identity
 from kvlink.settings import Settings
@@ -52,11 +54,13 @@ class Context:
         self.settings, self.runtime, self.identity = settings, runtime, identity
         self.lock, self.now, self.timers = runtime.lock, runtime.now, runtime.timers
         self.tls = tls.load(settings)
+        self.admission = Admission(identity.name)
         self.caches = CacheManager(settings, first_cache_id)
         self.keys = Keys(settings, runtime.timers)
         self.staging = Staging(settings.max_staging_bytes)
         self.fabrics = Fabrics(settings, identity.address)
         self.errors: Counter[str] = Counter()
+        self.observer = Observer()
         self.new_id = itertools.count(1).__next__
         self.hurry: Action = lambda: None  # a transfer is starting
         self.link_count = 0  # in both directions
