@@ -53,6 +53,11 @@ def rebuild(kind: str, text: str) -> KVLinkError:
     return _BY_NAME.get(kind, KVLinkError)(printable(text))
 
 
+def from_peer(kind: str, text: str) -> KVLinkError:
+    """A peer's error. To our callers `ClosedError` would say that their own daemon has gone."""
+    return rebuild(LinkError.__name__ if kind == ClosedError.__name__ else kind, text)
+
+
 def typed(error: Exception) -> KVLinkError:
     """Any exception as the error that a handle reports.
 

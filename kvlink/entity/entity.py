@@ -52,7 +52,7 @@ class Entity:
             if message.kind == UNREADABLE:  # not Idle, so it never goes back to the pool
                 raise InvalidRequestError(errors.printable(message.text))
             self.step(Event.done)
-            raise errors.rebuild(message.kind, message.text)
+            raise errors.from_peer(message.kind, message.text)
         raise unexpected(self.channel, message, kind)
 
     def parting_refusal(self) -> InvalidRequestError | None:

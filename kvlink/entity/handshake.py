@@ -49,7 +49,7 @@ class _Greeting:
 
     def require(self, message: Message, kind: type[M]) -> M:
         if isinstance(message, Refusal):
-            raise errors.rebuild(message.kind, f"{self._channel.name} refused: {message.text}")
+            raise errors.from_peer(message.kind, f"{self._channel.name} refused: {message.text}")
         if not isinstance(message, kind):
             raise unexpected(self._channel, message, kind)
         return message

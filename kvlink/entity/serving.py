@@ -99,7 +99,7 @@ def _answer(context: Context, peer: Peer, request: Message) -> Message:
             key = keys.live.get(request.key)
             if isinstance(key, Expect) and key.serial == request.serial:
                 text = f"the push from {peer.address} failed: {request.cause.text}"
-                keys.close(key, errors.rebuild(request.cause.kind, text))
+                keys.close(key, errors.from_peer(request.cause.kind, text))
         case _:
             raise InvalidRequestError(f"{type(request).__name__} is not a request")
     return Done()

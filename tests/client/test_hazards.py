@@ -120,3 +120,14 @@ def test_a_push_by_id_of_the_most_blocks_fits_in_a_message(fleet):
     src, dst = p.register([values]), d.register([torch.zeros_like(values)])
     p.push(d.address, src.region(blocks), dst.region(blocks)).result(WAIT_S)
     assert torch.equal(dst.tensors[0], values)
+
+
+def test_an_expect_whose_pusher_closes_gets_a_link_error_and_not_its_closed_error(fleet):
+    p, d = fleet.node("standalone"), fleet.node()
+    src, dst = kv.source(p), kv.poisoned(d)
+    expect = d.expect("k", dst.region([0]))
+    p.push(d.address, src.region([0]), "k", layered=True).layer_ready(0)
+    expect.layer(0).result(WAIT_S)
+    p.close()
+    with pytest.raises(kvlink.LinkError, match="has closed"):
+        expect.result(WAIT_S)
