@@ -8,8 +8,8 @@ from typing import Protocol
 
 from kvlink.cache.keys import Keys
 from kvlink.cache.manager import CacheManager
-from kvlink.entity.observer import Observer
 from kvlink.entity.admission import Admission
+from kvlink.entity.observer import Observer
 from kvlink.errors import KVLinkError
 from kvlink.protocol import Identity
 from kvlink.settings import Settings
