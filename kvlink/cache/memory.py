@@ -106,7 +106,10 @@ class Segment:
 
     def refill(self) -> None:
         """Zeroed pages again: all of them, or none."""
-        self.empty()  # of what was written in the meantime
+        try:
+            self.empty()  # of what was written in the meantime
+        except BusyError:  # so they never left
+            self.mapped.array().fill(0)
         try:
             self._fill()
         except CapacityError:

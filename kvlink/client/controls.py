@@ -10,7 +10,7 @@ from kvlink.errors import InvalidRequestError
 from kvlink.values import at_most
 
 _MAX_KEYS = 1 << 20
-_DRAIN_S = 1e9  # the grace period bounds a drain, and only the daemon knows it
+_DRAIN_S = 1e9  # for the default grace period, which only the daemon knows
 
 
 class Controls:
@@ -51,7 +51,8 @@ class Controls:
         """
         if grace_s is not None:
             grace_s = 0.0 if grace_s == 0 else arguments.seconds("grace_s", grace_s)
-        report: calls.Report = self._home.wait(calls.Drain(_DRAIN_S, grace_s), _DRAIN_S)
+        wait_s = _DRAIN_S if grace_s is None else min(_DRAIN_S, grace_s + arguments.DAEMON_S)
+        report: calls.Report = self._home.wait(calls.Drain(wait_s, grace_s), wait_s)
         return report.data
 
     def switch_role(self, role: str) -> None:

@@ -85,10 +85,19 @@ class Drain:
         if busy and context.now() < self.deadline:
             context.after(_LOOK_S, self._look)
             return
-        if busy:
-            self.aborted = Abort(core, None, "at the end of a drain's grace period").names
-            log.warning("the drain's grace period is over: aborted %d keys", len(self.aborted))
-        context.after(_LINGER_S, self._end)
+        if not busy:
+            context.after(_LINGER_S, self._end)
+            return
+        abort = Abort(core, None, "at the end of a drain's grace period")
+        self.aborted = abort.names
+        log.warning("the drain's grace period is over: aborted %d keys", len(self.aborted))
+        self._outwait(abort)
+
+    def _outwait(self, abort: Abort) -> None:
+        if abort.over():
+            self._context.after(_LINGER_S, self._end)
+        else:
+            self._context.after(_LOOK_S, lambda: self._outwait(abort))
 
     def _end(self) -> None:
         self.done = True

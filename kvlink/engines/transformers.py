@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 
 from kvlink import (
@@ -133,10 +134,8 @@ def pull(
         else:
             kv, held = pool.cache, stack.enter_context(pool.reserve(input_ids[0], salt=salt))
         parcel = _Parcel.around(node, kv, tags[1], stack)
-        deadline = time.monotonic() + timeout_s
-        # Two pulls, so that the result that callers get is that of the KV alone.
-        into = [held.missing if held else kv.batch(0), parcel.regions(token=False)[1]]
-        pulling = node.pull(peer, key, into, timeout_s=timeout_s, consume=False)
+        into = [held.missing if held else kv.batch(0), parcel.regions()[1]]
+        pulling = node.pull(peer, key, into, timeout_s=timeout_s)
         if held:
             held.commit(pulling)
         stack.callback(pulling.cancel)  # if we are interrupted
@@ -145,9 +144,8 @@ def pull(
             if held:  # its blocks, end to end, as one batch row
                 tensor = tensor[:, held.blocks].transpose(1, 2).flatten(2, 3)[:, None, :, :tokens]
             pulled.update(tensor[0].to(model.device), tensor[1].to(model.device), layer)  # copies
-        transfer = pulling.result()
-        left_s = max(_POLL_S, deadline - time.monotonic())
-        node.pull(peer, key, parcel.regions(kv=False), timeout_s=left_s).result()
+        moved = pulling.result()
+        transfer = replace(moved, nbytes=moved.nbytes - torch.int64.itemsize)  # the KV alone
         first_token = int(parcel.token.tensors[-1])
     sequence = torch.cat([input_ids, input_ids.new_tensor([[first_token]])], dim=1)
     ends = model.generation_config.eos_token_id
@@ -162,6 +160,13 @@ def pull(
 def make_pool(node: Client, model: PreTrainedModel, blocks: int, block_size: int = 16) -> BlockPool:
     """A decoder's pool, over a new cache for this model's KV. `pool.cache.free()` ends it."""
     check_model(model)
+    rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    for setting in (rope, *rope.values()):  # one for the model, or one for each kind of layer
+        if isinstance(setting, dict) and setting.get("rope_type") in ("dynamic", "longrope"):
+            raise InvalidRequestError(
+                f"{setting['rope_type']} rotary positions depend on a sequence's length, "
+                "so this model's prefixes cannot be reused: pull without a pool"
+            )
     token, probe = torch.zeros((1, 1), dtype=torch.long, device=model.device), DynamicCache()
     plain = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1}
     model.generate(**_generate_inputs(token, probe), **plain)  # type: ignore[operator]
@@ -189,11 +194,13 @@ def store(
             f"the cache holds {tokens} tokens, so it is not that of a sequence "
             f"of shape {list(sequence.shape)}"
         )
+    layers: list[Any] = cache.layers
+    if tokens and (rows := len(layers[0].keys)) != 1:
+        raise InvalidRequestError(f"the cache holds {rows} sequences (beams), and a turn is one")
     stop = tokens - tokens % size
     with pool.reserve(sequence[0, :stop], salt=salt) as held:
         if held.cached == stop:
             return
-        layers: list[Any] = cache.layers
         for tensor, layer in zip(pool.cache.tensors, layers, strict=True):
             dropped = tokens - layer.keys.shape[2]
             if dropped > held.cached:  # a sliding window has lost some of what the pool lacks
@@ -236,12 +243,8 @@ class _Parcel:
         stack.callback(token.free)
         return _Parcel(kv, token)
 
-    def regions(self, *, kv: bool = True, token: bool = True) -> list[Region]:
-        """A part that is left out is an empty region, since regions pair by position."""
-        return [
-            self.kv.batch(0, layers=None if kv else []),
-            self.token.batch(0, layers=[len(self.kv.tensors)] if token else []),
-        ]
+    def regions(self) -> list[Region]:
+        return [self.kv.batch(0), self.token.batch(0, layers=[len(self.kv.tensors)])]
 
 
 class _Watched(DynamicCache):

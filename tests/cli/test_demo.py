@@ -73,7 +73,10 @@ def test_the_decoder_gives_the_tokens_of_one_process(shell, real):
     assert report["prompt_tokens"] == len(real[1](report["prompt"]).input_ids)
     assert report["bytes"] == report["prompt_tokens"] * TOKEN_BYTES
     assert report["decoder_computed_tokens"] == 19
-    assert (report["transport"], report["paths"]) == ("local", ["mapped"])
+    assert (report["transport"], report["paths"]) == (
+        "local",
+        ["mapped", "socket"],
+    )  # the KV, the token
     assert report["seconds"] > 0
     assert not left_behind(shell)
 

@@ -102,3 +102,16 @@ def test_a_pool_that_cannot_serve_is_refused_and_the_key_stays(node):
         store(other, model, ids, handover.cache)
     with pytest.raises(kvlink.InvalidRequestError, match="holds 21 tokens"):
         store(small, model, ids[:, :8], handover.cache)
+
+
+def test_the_cache_of_a_beam_search_is_not_stored(node):
+    model = tiny("llama")
+    out = model.generate(prompt(), max_new_tokens=4, num_beams=3, return_dict_in_generate=True)
+    with pytest.raises(kvlink.InvalidRequestError, match="3 sequences"):
+        store(make_pool(node, model, 8), model, out.sequences, out.past_key_values)
+
+
+def test_a_model_whose_positions_depend_on_the_length_gets_no_pool(node):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
+    with pytest.raises(kvlink.InvalidRequestError, match="dynamic rotary"):
+        make_pool(node, tiny("llama", rope_parameters=rope), 8)
