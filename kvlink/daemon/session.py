@@ -40,7 +40,7 @@ class Session:
         self._caches: set[int] = set()
         self._allocating = 0
         self._closed: ClosedError | None = None
-        self._on_ended: list[Callable[[], None]] = []
+        self._on_ended: list[Callable[[], object]] = []
 
     def handle(self, id: int, call: calls.Call) -> None:
         try:
@@ -63,7 +63,7 @@ class Session:
             self._context.count(outcome)
         self._send(id, outcome)
 
-    def close(self, then: Callable[[], None]) -> None:
+    def close(self, then: Callable[[], object]) -> None:
         """Stop the client's transfers and free its caches. What it published lives on."""
         self._closed = error = self._closed or ClosedError("the client has closed")
         for operation in list(self._operations.values()):
