@@ -142,7 +142,13 @@ class Engine:
                     brief = self.rng.random() < 0.05
                     ttl_s = self.rng.uniform(0.001, 0.05) if brief else TIMEOUT_S
                     kind, asked = "publish", "pull"
-                    handle = self.node.publish(key, region, ttl_s=ttl_s)
+                    try:
+                        handle = self.node.publish(key, region, ttl_s=ttl_s)
+                    except kvlink.BusyError as error:
+                        self._excuse(error, f"publish of request {request}")
+                        self.pool.poison(blocks)
+                        self.pool.free += blocks
+                        return
                 else:
                     kind, asked, at = "push", "expect", network.address(peer[:2])
                     handle = self.node.push(at, region, key, timeout_s=TIMEOUT_S)
@@ -201,7 +207,8 @@ class Engine:
             self.pool.free += job.blocks
 
     def _excuse(self, error, what):
-        if not isinstance(error, _EXCUSED):
+        draining = isinstance(error, kvlink.BusyError) and "draining" in str(error)  # on SIGTERM
+        if not draining and not isinstance(error, _EXCUSED):
             self.violation("wrong error", f"{what}: {error!r}")
 
     def _require_gone(self, what):
@@ -219,6 +226,7 @@ class Engine:
                 self.violation("stuck handle", f"{job} has not ended in {STUCK_S:g} s")
         while self.watched and self.watched[0][0] < now:
             self.pool.check_poison(blocks := self.watched.popleft()[1])
+            self.pool.poison(blocks)
             self.pool.free += blocks
         idle = not (self.jobs or self.watched or self.closed)
         if idle:
