@@ -226,7 +226,6 @@ class Engine:
                 self.violation("stuck handle", f"{job} has not ended in {STUCK_S:g} s")
         while self.watched and self.watched[0][0] < now:
             self.pool.check_poison(blocks := self.watched.popleft()[1])
-            self.pool.poison(blocks)
             self.pool.free += blocks
         idle = not (self.jobs or self.watched or self.closed)
         if idle:
