@@ -12,8 +12,8 @@ import typer
 from msgspec.structs import replace
 
 from kvlink.cli import show
-from kvlink.cli.options import Config, Control, Json, own_control
-from kvlink.daemon import notify
+from kvlink.cli.options import Config, Control, Json
+from kvlink.daemon import folder, notify
 from kvlink.daemon.config import load
 from kvlink.daemon.daemon import Daemon
 from kvlink.errors import InvalidRequestError, printable
@@ -42,7 +42,7 @@ def serve(
     settings = load(config, listen=listen, name=name, role=role, control=control)
     if settings.control_group and not settings.control:
         raise InvalidRequestError("control_group needs control: the default folder admits no group")
-    settings = replace(settings, control=settings.control or own_control())
+    settings = replace(settings, control=settings.control or folder.endpoint())
     with contextlib.ExitStack() as stack:
         with _stop_signals() as stopped:
             daemon = stack.enter_context(contextlib.closing(Daemon(settings)))

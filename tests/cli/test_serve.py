@@ -7,6 +7,7 @@ import pytest
 
 import kvlink
 from kvlink.cli import options
+from kvlink.daemon import folder
 
 
 def test_plain_commands_find_a_plain_serve(shell):
@@ -31,6 +32,18 @@ def test_the_default_is_the_units_daemon_where_the_user_has_none(tmp_path, monke
     assert options.find_control() == f"ipc://{system}"
     own.touch()
     assert options.find_control() == f"ipc://{own}"
+
+
+def test_the_default_is_an_engines_daemon_and_several_are_listed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    killed, one, two = (folder.endpoint(f"{folder.ENGINE}{pid}") for pid in range(3))
+    with socket.socket(socket.AF_UNIX) as left:
+        left.bind(killed.removeprefix("ipc://"))
+    with kvlink.start(control=one):
+        assert options.find_control() == one
+        with kvlink.start(control=two), pytest.raises(kvlink.InvalidRequestError) as refused:
+            options.find_control()
+    assert str(refused.value).endswith(f"one of {one} {two}")
 
 
 @pytest.mark.parametrize("flaw", ["open", "symlink"])
