@@ -1,0 +1,66 @@
+"""Lets vLLM's own wheel, which is built for CUDA, serve on a CPU: `--worker-cls cpu_shim.Worker`.
+
+It supplies the missing C++ ops in plain torch, for greedy decoding in eager mode. A (block, head)
+is packed as by the real "vec" kernel: K as [dim, token], then V as [token, dim].
+"""
+
+import vllm.v1.worker.cpu.shm  # noqa: F401, I001  (must come first)
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from vllm import _custom_ops as ops
+
+
+def slot_mapping(query_start_loc, positions, block_table, out, block_size):
+    starts = query_start_loc.tolist()
+    for row in range(len(starts) - 1):
+        ours = slice(starts[row], starts[row + 1])
+        at = positions[ours]
+        out[ours] = block_table[row, at // block_size] * block_size + at % block_size
+
+
+def _keys(key_cache):
+    blocks, heads, tokens, dim = key_cache.shape
+    return key_cache.view(blocks, heads, dim, tokens).transpose(2, 3)
+
+
+def reshape_and_cache(key, value, key_cache, value_cache, slots, isa, **_):
+    size, kept = key_cache.shape[2], (slots >= 0).nonzero()[:, 0]
+    blocks, tokens = slots[kept] // size, slots[kept] % size
+    _keys(key_cache)[blocks, :, tokens] = key[kept]
+    value_cache[blocks, :, tokens] = value[kept]
+
+
+def attention(
+    query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **more
+):
+    size, starts = key_cache.shape[2], query_start_loc.tolist()
+    window = more["sliding_window"]
+    for row, length in enumerate(seq_lens.tolist()):
+        first, last = starts[row], starts[row + 1]
+        ids = block_table[row, : -(-length // size)].long()
+        k, v = (
+            cache[ids].transpose(0, 1).flatten(1, 2)[:, :length]
+            for cache in (_keys(key_cache), value_cache)
+        )
+        past = length - (last - first)
+        mask = torch.ones(last - first, length, dtype=torch.bool).tril(past)
+        if window > 0:
+            mask = mask.triu(past - window + 1)
+        output[first:last] = scaled_dot_product_attention(
+            query[first:last].transpose(0, 1), k, v, mask, scale=scale, enable_gqa=True
+        ).transpose(0, 1)
+
+
+torch.ops._C.init_cpu_memory_env = lambda nodes: None
+torch.ops._C.gelu_new = None  # looked up by GPT-2, but not called with custom_ops=none
+torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
+torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping
+ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+ops.cpu_attn_reshape_and_cache = reshape_and_cache
+ops.cpu_attention_with_kv_cache = attention
+
+from vllm.v1.worker.cpu_worker import CPUWorker  # noqa: E402
+
+
+class Worker(CPUWorker):
+    pass
