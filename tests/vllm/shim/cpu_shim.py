@@ -1,7 +1,7 @@
 """Lets vLLM's own wheel, which is built for CUDA, serve on a CPU: `--worker-cls cpu_shim.Worker`.
 
-It supplies the missing C++ ops in plain torch, for greedy decoding in eager mode. A (block, head)
-is packed as by the real "vec" kernel: K as [dim, token], then V as [token, dim].
+It supplies the missing C++ ops in plain torch, for full attention in eager mode. A (block, head) is
+packed as by the real "vec" kernel: K as [dim, token], then V as [token, dim].
 """
 
 import vllm.v1.worker.cpu.shm  # noqa: F401, I001  (must come first)
@@ -31,10 +31,9 @@ def reshape_and_cache(key, value, key_cache, value_cache, slots, isa, **_):
 
 
 def attention(
-    query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **more
+    query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_
 ):
     size, starts = key_cache.shape[2], query_start_loc.tolist()
-    window = more["sliding_window"]
     for row, length in enumerate(seq_lens.tolist()):
         first, last = starts[row], starts[row + 1]
         ids = block_table[row, : -(-length // size)].long()
@@ -44,16 +43,14 @@ def attention(
         )
         past = length - (last - first)
         mask = torch.ones(last - first, length, dtype=torch.bool).tril(past)
-        if window > 0:
-            mask = mask.triu(past - window + 1)
         output[first:last] = scaled_dot_product_attention(
             query[first:last].transpose(0, 1), k, v, mask, scale=scale, enable_gqa=True
         ).transpose(0, 1)
 
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
-torch.ops._C.gelu_new = None  # looked up by GPT-2, but not called with custom_ops=none
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
+torch.ops._C.fused_gumbel_argmax = lambda logits, seeds: logits.softmax(-1).multinomial(1)[:, 0]
 torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping
 ops.cpu_attn_get_scheduler_metadata = lambda **_: None
 ops.cpu_attn_reshape_and_cache = reshape_and_cache
@@ -63,4 +60,11 @@ from vllm.v1.worker.cpu_worker import CPUWorker  # noqa: E402
 
 
 class Worker(CPUWorker):
-    pass
+    def load_model(self, *args, **kwargs):
+        """A pipeline stage gets its input buffers in a warm-up, which eager mode skips."""
+        super().load_model(*args, **kwargs)
+        runner = self.model_runner
+        if self.parallel_config.pipeline_parallel_size > 1:
+            runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+                runner.max_num_tokens, self.model_config.dtype, self.device
+            )
