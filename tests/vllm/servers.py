@@ -26,8 +26,8 @@ LAYERS, KV_HEADS, HEAD_SIZE, BLOCK = 4, 4, 32, 32
 BLOCK_BYTES = LAYERS * KV_HEADS * BLOCK * 2 * HEAD_SIZE * 4
 ON_A_CPU = [
     *("--served-model-name", "tiny", "--dtype", "float32", "--enforce-eager"),
-    *("--max-model-len", "4096", "--block-size", str(BLOCK)),
-    *("--kv-cache-memory-bytes", str(512 * BLOCK_BYTES), "--gpu-memory-utilization", "0.1"),
+    *("--max-model-len", "8192", "--block-size", str(BLOCK)),
+    *("--kv-cache-memory-bytes", str(1024 * BLOCK_BYTES), "--gpu-memory-utilization", "0.1"),
     *("--worker-cls", "cpu_shim.Worker", "--compilation-config", '{"custom_ops":["none"]}'),
 ]
 KVLINK = {"kv_connector": "KVLinkConnector", "kv_connector_module_path": "kvlink.engines.vllm"}
@@ -45,7 +45,7 @@ def save_model(folder):
         num_hidden_layers=LAYERS,
         num_attention_heads=8,
         num_key_value_heads=KV_HEADS,
-        max_position_embeddings=4096,
+        max_position_embeddings=8192,
         initializer_range=0.1,
         bos_token_id=None,
         eos_token_id=None,
