@@ -328,7 +328,13 @@ class Lent(Message, frozen=True, tag=28):
     cache_id: Index
 
 
-Request = (
+class Fence(Message, frozen=True, tag=29):
+    """Gives a transfer up. Answered with Done once it writes no more, and until then refused."""
+
+    transfer: Index
+
+
+Request = Fence | (
     Choose | Ping | Stat | Renew | Release | Consume | Abandon | Describe | Read | Write | Borrow
 )
 _Greeting = StartTls | Hello | Challenge | Proof | Welcome

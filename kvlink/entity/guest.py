@@ -122,6 +122,11 @@ class Guest:
         for channel in tally.channels + [c for c, id in self._draining.items() if id == transfer]:
             channel.interrupt(error)
 
+    def fence(self, transfer: int) -> bool:
+        """Stop a transfer. True once none of its stripes runs."""
+        self._given_up(transfer)
+        return not ((tally := self._tallies.get(transfer)) and tally.channels)
+
     def fail_all(self, error: KVLinkError) -> None:
         for tally in list(self._tallies.values()):
             self.fail(tally, error)

@@ -1,6 +1,7 @@
 """A push: send each peer our share of its regions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from kvlink.cache import plan as plans
 from kvlink.entity import flow
@@ -10,17 +11,20 @@ from kvlink.entity.operation import Ask, FindLinks
 from kvlink.entity.peer import Peer
 from kvlink.entity.remote import Leg, Remote
 from kvlink.entity.transfer import require_pairs
-from kvlink.errors import IncompatibleError, InvalidRequestError, KVLinkError, LinkError
+from kvlink.errors import BusyError, IncompatibleError, InvalidRequestError, KVLinkError, LinkError
 from kvlink.fsm import Event
-from kvlink.protocol import Abandon, Described, Done, Landed, Piece, Refusal, Write
+from kvlink.protocol import Abandon, Described, Done, Fence, Landed, Piece, Refusal, Write
 from kvlink.values import Place, Span
 
+_FENCE_AGAIN_S = 0.005
 _HANG_UP_S = 1.25  # longer than a server outwaits our deadline
 
 
 class Push(Remote):
     kind, what = "push", "the push"
     writes = True
+    _fenced = _fencing = False
+    _stopped_by: float | None = None
 
     def begin(
         self, find: FindLinks, sources: Sequence[Place], targets: Sequence[Place], meta: bytes
@@ -113,13 +117,47 @@ class Push(Remote):
         cannot be heard must have stopped by its own clock.
         """
         assert job.entity is not None
-        channel, wait_s = job.entity.channel, _HANG_UP_S
+        channel = job.entity.channel
         if job.writes and channel.error is None:
-            if self.key is None:
-                wait_s += min(self.left_s(), self.context.settings.peer_timeout_s)
-            self.context.after(wait_s, lambda: channel.interrupt(error) if job.entity else None)
+            self.context.after(
+                self._patience_s(), lambda: channel.interrupt(error) if job.entity else None
+            )
             self.give_up()
         channel.interrupt(error, listen=job.writes)
+
+    def _patience_s(self) -> float:
+        """What is left of the wait for a peer to stop writing."""
+        if self._stopped_by is None:
+            by_id_s = min(self.left_s(), self.context.settings.peer_timeout_s)
+            self._stopped_by = self.context.now() + _HANG_UP_S + (0 if self.key else by_id_s)
+        return self._stopped_by - self.context.now()
+
+    def job_ended(self, job: Job, result: Any, error: KVLinkError | None) -> None:
+        """A connection can end on the way, while the peer still writes. So by id, ask it."""
+        broke = error is not None and job.entity is not None and not job.entity.reusable
+        if broke and job.writes and self.key is None and not self._fenced:
+            self._fenced = True
+            self._fence(self.legs[0])
+        super().job_ended(job, result, error)
+
+    def _fence(self, leg: Leg) -> None:
+        self._fencing = leg.link.peer is leg.peer and self._patience_s() > 0
+        if not self._fencing:
+            return
+
+        def answered(outcome: object) -> None:
+            if isinstance(outcome, BusyError | LinkError):
+                self.context.after(_FENCE_AGAIN_S, lambda: self.guarded(self._fence, leg))
+            else:
+                self._fencing = False
+                self.settle()
+
+        ask = Ask(self.context, self._patience_s(), answered)
+        ask.use(leg.link)
+        ask.guarded(ask.each, lambda entity, _: entity.ask(Fence(self.id), Done), lambda _: None)
+
+    def busy(self) -> bool:
+        return self._fencing or super().busy()
 
     def finish(self, error: KVLinkError | None) -> None:
         super().finish(error)

@@ -25,6 +25,7 @@ from kvlink.protocol import (
     Described,
     Done,
     Extent,
+    Fence,
     Landed,
     Message,
     Piece,
@@ -57,6 +58,10 @@ def serve(entity: Entity, guest: Guest, request: Message) -> None:
                 reply: Message = choice.answer(entity, guest.peer, request)
             elif isinstance(request, Borrow):
                 reply = lending.lend(entity, guest.peer, request)
+            elif isinstance(request, Fence):
+                with entity.context.lock:
+                    stopped = guest.fence(request.transfer)
+                reply = Done() if stopped else Refusal.of(BusyError("it is still stopping"))
             else:
                 with entity.context.lock:
                     reply = _answer(entity.context, guest.peer, request)

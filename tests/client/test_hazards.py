@@ -1,11 +1,14 @@
 """Requests that could end in a false success, or write memory that is not theirs."""
 
 import os
+import socket
+import threading
 
 import pytest
 import torch
 
 import kvlink
+from kvlink.transport.local import PeerMemory
 from tests.support import kv
 from tests.support.nodes import WAIT_S, until
 
@@ -131,3 +134,31 @@ def test_an_expect_whose_pusher_closes_gets_a_link_error_and_not_its_closed_erro
     p.close()
     with pytest.raises(kvlink.LinkError, match="has closed"):
         expect.result(WAIT_S)
+
+
+def test_a_push_by_id_whose_connection_is_cut_ends_only_after_the_receiver_stops(
+    fleet, monkeypatch
+):
+    p, d = fleet.node(stripes=1, small_bytes=0), fleet.node()
+    src, dst, relay = kv.source(p), kv.poisoned(d), fleet.relay(d.address)
+    link, read = p.link(relay.address, transport="local"), PeerMemory.read
+    reading, go_on = threading.Event(), threading.Event()
+
+    def slow(memory, offer, target, staging, check):
+        reading.set()
+        go_on.wait(WAIT_S)
+        return read(memory, offer, target, staging, lambda: None)  # past its last check
+
+    monkeypatch.setattr(PeerMemory, "read", slow)
+    push = p.push(link, src.region([0]), dst.remote([1]))
+    assert reading.wait(WAIT_S)
+    with p._home._context.lock:  # as if something on the way had closed it
+        (job,) = next(iter(p._home._daemon.core.operations)).jobs
+        job.entity.channel.socket.shutdown(socket.SHUT_RDWR)
+    with pytest.raises(TimeoutError):
+        push.result(0.3)
+    go_on.set()
+    with pytest.raises(kvlink.LinkError):
+        push.result(WAIT_S)
+    dst.receives(src, [0], [1])
+    dst.verify()
