@@ -4,7 +4,7 @@ They are msgpack arrays that start with a tag. A later version may append fields
 defaults, and add tags; anything else needs a new VERSION, which the handshake settles.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
@@ -24,7 +24,6 @@ _TRACE = r"-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}"
 # W3C Trace Context. Versions after 00 may append fields.
 TRACEPARENT = rf"\A(?:00{_TRACE}|(?!00|ff)[0-9a-f]{{2}}{_TRACE}(?:-[!-~]{{1,200}})?)\Z"
 Traceparent = Annotated[str, Meta(pattern=TRACEPARENT)] | None
-Transport = Literal["auto", "tcp", "local", "nixl", "mooncake"]
 
 
 class Value(msgspec.Struct, frozen=True, array_like=True):
