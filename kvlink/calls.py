@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from kvlink.errors import ClosedError, InvalidRequestError
-from kvlink.protocol import Layout, Refusal, Seconds, Traceparent
+from kvlink.protocol import MALFORMED, Layout, Refusal, Seconds, Traceparent
 from kvlink.values import MAX_LAYERS, MAX_REGIONS, CheckResult, KeyInfo, Link, Place, TransferResult
 
 VERSION = 1
@@ -293,27 +293,26 @@ encode = msgspec.msgpack.Encoder().encode
 _answers = msgspec.msgpack.Decoder(Answer)
 _envelopes = msgspec.msgpack.Decoder(Envelope)
 _calls: msgspec.msgpack.Decoder[Call] = msgspec.msgpack.Decoder(_Wire)
-_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 def decode_envelope(body: bytes) -> Envelope:
     try:
         return _envelopes.decode(body)
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise InvalidRequestError(f"malformed message: {error!s:.300}") from None
 
 
 def decode_call(envelope: Envelope) -> Call:
     try:
         return _calls.decode(envelope.call)
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise InvalidRequestError(f"malformed call: {error!s:.300}") from None
 
 
 def decode_answer(body: bytes) -> Answer:
     try:
         return _answers.decode(body)
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise ClosedError(f"the daemon sent a malformed answer: {error!s:.300}") from None
 
 

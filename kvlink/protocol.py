@@ -333,11 +333,14 @@ class Fence(Message, frozen=True, tag=29):
     transfer: Index
 
 
-Request = Fence | (
+Request = (
     Choose | Ping | Stat | Renew | Release | Consume | Abandon | Describe | Read | Write | Borrow
-)
+    | Fence
+)  # fmt: skip
 _Greeting = StartTls | Hello | Challenge | Proof | Welcome
 _Reply = Refusal | Done | Chosen | Pong | Stated | Described | Data | Landed | Confirm | Lent
+
+MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)  # what decoding can raise
 
 encode = msgspec.msgpack.Encoder().encode
 _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Request | _Greeting | _Reply)
@@ -346,5 +349,5 @@ _decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Request | _
 def decode(body: bytes | bytearray | memoryview) -> Message:
     try:
         return _decoder.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except MALFORMED as error:
         raise InvalidRequestError(f"malformed message: {error!s:.300}") from None

@@ -285,6 +285,12 @@ class Keys:
             self._unfinished.append(key.serial)
         self.close(key, "expired" if isinstance(key, Lease) else late)
 
+    def release_named(self, name: str) -> None:
+        """One that has already ended is no error."""
+        self.check_name(name)
+        if key := self.live.get(name):
+            self.release(key)
+
     def release(self, key: Key) -> None:
         cancelled = CancelledError(f"the expect of key {key.name!r} was cancelled")
         self.close(key, "released" if isinstance(key, Lease) else cancelled)

@@ -153,9 +153,7 @@ class Session:
         if call.peers is not None:
             self._ask(id, call.peers, call.timeout_s, protocol.Release(call.key))
             return
-        self._context.keys.check_name(call.key)
-        if key := self._context.keys.live.get(call.key):
-            self._context.keys.release(key)
+        self._context.keys.release_named(call.key)
         self._answer(id, None)
 
     def _allocate(self, id: int, call: calls.Allocate) -> None:

@@ -7,7 +7,7 @@ from kvlink.cache import plan as plans
 from kvlink.entity import flow
 from kvlink.entity.entity import Entity
 from kvlink.entity.link import Job, Link
-from kvlink.entity.operation import Ask, FindLinks
+from kvlink.entity.operation import Ask, FindLinks, Reply
 from kvlink.entity.peer import Peer
 from kvlink.entity.remote import Leg, Remote
 from kvlink.entity.transfer import require_pairs
@@ -152,9 +152,7 @@ class Push(Remote):
                 self._fencing = False
                 self.settle()
 
-        ask = Ask(self.context, self._patience_s(), answered)
-        ask.use(leg.link)
-        ask.guarded(ask.each, lambda entity, _: entity.ask(Fence(self.id), Done), lambda _: None)
+        self._notify(leg.link, Fence(self.id), self._patience_s(), answered)
 
     def busy(self) -> bool:
         return self._fencing or super().busy()
@@ -168,9 +166,11 @@ class Push(Remote):
         for leg in self.legs:
             described = leg.described
             if self.key and described and described.serial and leg.link.peer is leg.peer:
-                self._abandon(leg.link, Abandon(self.key, described.serial, Refusal.of(error)))
+                notice = Abandon(self.key, described.serial, Refusal.of(error))
+                self._notify(leg.link, notice, self.context.settings.peer_timeout_s, lambda _: None)
 
-    def _abandon(self, link: Link, notice: Abandon) -> None:
-        ask = Ask(self.context, self.context.settings.peer_timeout_s, lambda _: None)
+    def _notify(self, link: Link, notice: Abandon | Fence, timeout_s: float, reply: Reply) -> None:
+        """As an operation of its own, which this one's failure does not stop."""
+        ask = Ask(self.context, timeout_s, reply)
         ask.use(link)
         ask.guarded(ask.each, lambda entity, _: entity.ask(notice, Done), lambda _: None)

@@ -58,13 +58,9 @@ def serve(entity: Entity, guest: Guest, request: Message) -> None:
                 reply: Message = choice.answer(entity, guest.peer, request)
             elif isinstance(request, Borrow):
                 reply = lending.lend(entity, guest.peer, request)
-            elif isinstance(request, Fence):
-                with entity.context.lock:
-                    stopped = guest.fence(request.transfer)
-                reply = Done() if stopped else Refusal.of(BusyError("it is still stopping"))
             else:
                 with entity.context.lock:
-                    reply = _answer(entity.context, guest.peer, request)
+                    reply = _answer(entity.context, guest, request)
         except KVLinkError as error:
             if isinstance(request, Describe):
                 kind = "served_push" if request.write else "served_pull"
@@ -83,8 +79,8 @@ def _refuse(entity: Entity, error: KVLinkError) -> None:
     entity.answer(Event.refuse, Refusal.of(error))
 
 
-def _answer(context: Context, peer: Peer, request: Message) -> Message:
-    keys = context.keys
+def _answer(context: Context, guest: Guest, request: Message) -> Message:
+    keys, peer = context.keys, guest.peer
     match request:
         case Describe():
             return _describe(context, peer, request)
@@ -97,9 +93,10 @@ def _answer(context: Context, peer: Peer, request: Message) -> Message:
         case Renew():
             keys.renew(request.key, context.now())
         case Release():
-            keys.check_name(request.key)
-            if key := keys.live.get(request.key):
-                keys.release(key)
+            keys.release_named(request.key)
+        case Fence():
+            if not guest.fence(request.transfer):
+                return Refusal.of(BusyError("it is still stopping"))
         case Abandon():
             key = keys.live.get(request.key)
             if isinstance(key, Expect) and key.serial == request.serial:

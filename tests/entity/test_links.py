@@ -15,13 +15,7 @@ EVERY = (range(64),)
 @pytest.fixture
 def stalled(pair, verb, fleet):
     """A transfer that has stopped half way, with its relay and its caches."""
-    relay, src, dst = (
-        fleet.relay(pair.server(verb).address),
-        pair.source(LARGE),
-        pair.poisoned(LARGE),
-    )
-    relay.pause(after=1 << 20)
-    transfer = pair.start(verb, src, EVERY, dst, EVERY, via=relay)
+    transfer, relay, src, dst = pair.start_paused(verb, fleet, after=1 << 20)
     relay.wait_stalled()
     return transfer, relay, src, dst
 

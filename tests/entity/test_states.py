@@ -45,13 +45,7 @@ def test_transitions_drives_both_ends_from_idle_to_destroy(moves, pair, verb):
 
 
 def test_status_shows_entities_at_work_and_then_idle(pair, verb, fleet):
-    relay, src, dst = (
-        fleet.relay(pair.server(verb).address),
-        pair.source(LARGE),
-        pair.poisoned(LARGE),
-    )
-    relay.pause(after=1 << 16)
-    transfer = pair.start(verb, src, EVERY, dst, EVERY, via=relay)
+    transfer, relay, *_ = pair.start_paused(verb, fleet, after=1 << 16)
     relay.wait_stalled()
     side = {pair.asker(verb): "out", pair.server(verb): "in"}
     until(lambda: "Receive" in states(pair.d, side[pair.d]), "the receiver to be in Receive")

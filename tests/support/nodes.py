@@ -195,5 +195,12 @@ class Pair:
             return self.d.pull(self.to_p(via), src.remote(*region), dst.region(*into), **options)
         return self.p.push(self.to_d(via), src.region(*region), dst.remote(*into), **options)
 
+    def start_paused(self, verb, fleet, after):
+        """Start a large transfer through a relay that stalls each stream `after` some bytes."""
+        relay, every = fleet.relay(self.server(verb).address), (range(kv.LARGE.blocks),)
+        src, dst = self.source(kv.LARGE), self.poisoned(kv.LARGE)
+        relay.pause(after=after)
+        return self.start(verb, src, every, dst, every, via=relay), relay, src, dst
+
     def move(self, *args, **options):
         return self.start(*args, **options).result(WAIT_S)

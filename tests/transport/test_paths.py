@@ -88,13 +88,7 @@ def test_local_reads_the_tensors_of_an_engine_in_another_process(fleet):
 
 
 def test_a_large_transfer_is_striped_over_connections(pair, verb, fleet):
-    relay, src, dst = (
-        fleet.relay(pair.server(verb).address),
-        pair.source(LARGE),
-        pair.poisoned(LARGE),
-    )
-    relay.pause(after=1 << 20)
-    transfer = pair.start(verb, src, EVERY, dst, EVERY, via=relay)
+    transfer, relay, src, dst = pair.start_paused(verb, fleet, after=1 << 20)
     until(lambda: sum(stream.stalled for stream in relay.streams) == 3, "three stripes")
     relay.resume()
     assert transfer.result(WAIT_S).nbytes == dst.receives(src, *EVERY, *EVERY)
