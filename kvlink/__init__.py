@@ -18,7 +18,7 @@ from kvlink.errors import (
     LinkError,
     NotFoundError,
 )
-from kvlink.values import CheckResult, KeyInfo, Link, Region, Shard, TransferResult
+from kvlink.types import CheckResult, KeyInfo, Link, Region, Shard, TransferResult
 
 __all__ = [
     "AuthError",

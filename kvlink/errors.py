@@ -25,6 +25,10 @@ class CapacityError(KVLinkError):
     """The memory cannot be had."""
 
 
+class NoBuffersError(CapacityError):
+    """Staging buffers could not be made, so none of a stripe's bytes has moved."""
+
+
 class LinkError(KVLinkError):
     """The peer cannot be reached, or the connection to it broke."""
 
@@ -66,8 +70,9 @@ def typed(error: Exception) -> KVLinkError:
     """
     if isinstance(error, KVLinkError | MemoryError | OSError):
         error.__traceback__ = error.__context__ = None
-    if isinstance(error, KVLinkError):
-        return error
+    if isinstance(error, KVLinkError):  # a handle reports only the public classes
+        public = next((kind for kind in _BY_NAME.values() if isinstance(error, kind)), type(error))
+        return error if type(error) is public else public(*error.args)
     wrapped: KVLinkError
     if isinstance(error, MemoryError):
         wrapped = CapacityError(f"out of memory: {error}")

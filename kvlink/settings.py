@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from kvlink import address
 from kvlink.errors import InvalidRequestError
-from kvlink.values import MAX_BLOCKS
+from kvlink.types import MAX_BLOCKS
 
 KIB, MIB = 1 << 10, 1 << 20
 FABRICS = ("nixl", "mooncake")

@@ -13,6 +13,7 @@ class Held:
 
     def __init__(self) -> None:
         self.holds: dict[Hold, None] = {}
+        self._waiting: list[Callable[[], None]] = []
 
     def hold(self, revoke: Revoke) -> "Hold":
         """`revoke` asks the owner to stop. It drops the hold once it no longer touches memory."""
@@ -25,9 +26,13 @@ class Held:
             if hold in self.holds:
                 hold.revoke(reason)
 
-    def settle(self) -> None:
-        """End now, if it is time and nothing holds this."""
-        raise NotImplementedError
+    def when_unheld(self, action: Callable[[], None]) -> None:
+        self._waiting.append(action)
+        self._act_if_unheld()
+
+    def _act_if_unheld(self) -> None:
+        while self._waiting and not self.holds:
+            self._waiting.pop(0)()
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +41,5 @@ class Hold:
     revoke: Revoke
 
     def drop(self) -> None:
-        if self in self.held.holds:
-            del self.held.holds[self]
-            self.held.settle()
+        self.held.holds.pop(self, None)
+        self.held._act_if_unheld()

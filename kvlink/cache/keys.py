@@ -12,13 +12,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvlink.cache import layout as layouts
-from kvlink.cache import window as windows
-from kvlink.cache.coverage import Claims, Coverage, Gate
 from kvlink.cache.holds import Held
-from kvlink.cache.manager import Cache, Side
+from kvlink.cache.manager import Cache
 from kvlink.cache.overlaps import require_apart
 from kvlink.cache.plan import gather
-from kvlink.cache.stopwatch import Stopwatch
+from kvlink.cache.progress import Claims, Coverage, Gate, Stopwatch
+from kvlink.cache.region import LocalRegion, narrowed, within
 from kvlink.errors import (
     BusyError,
     CancelledError,
@@ -27,10 +26,10 @@ from kvlink.errors import (
     KVLinkError,
     NotFoundError,
 )
-from kvlink.protocol import Consume, Cut, Extent, Layout, Piece
+from kvlink.runtime.timers import Timer, Timers
 from kvlink.settings import Settings
-from kvlink.timers import Timer, Timers
-from kvlink.values import KeyInfo, Place, Span
+from kvlink.types import KeyInfo, Region, TokenRange
+from kvlink.wire.peer import Claim, Consume, Extent, Layout, Slice
 
 _REMEMBERED = 8192  # ended expects, whose layouts late ranks with nothing to send still ask for
 _LISTED = 1000
@@ -45,22 +44,19 @@ class Key(Held):
     started = 0.0
     traceparent: str | None = None
 
-    def __init__(self, name: str, sides: Sequence[Side], life_s: float, *, shut: bool) -> None:
+    def __init__(
+        self, name: str, sides: Sequence[LocalRegion], life_s: float, *, shut: bool
+    ) -> None:
         super().__init__()
         self.name, self.life_s, self.gate = name, life_s, Gate(shut=shut)
-        self.sides = [Side(cache, windows.narrowed(window)) for cache, window in sides]
+        self.sides = list(map(narrowed, sides))
         self.serial, self.deadline, self.meta = 0, 0.0, b""
         self.timer: Timer | None = None
         self.outcome: str | KVLinkError | None = None  # set once it is closed
-        self.on_end: Tell | None = None
-
-    def settle(self) -> None:
-        if self.outcome is not None and not self.holds and self.on_end is not None:
-            on_end, self.on_end = self.on_end, None
-            on_end()
+        self.on_end: Tell = lambda: None
 
     def tokens(self) -> int | None:
-        extent = self.sides[0].window.extent
+        extent = self.sides[0].extent
         start, stop = extent.held_tokens
         return None if extent.layout.block_size is None else stop - start
 
@@ -69,21 +65,25 @@ class Lease(Key):
     kind = "lease"
     keep = False
 
-    def __init__(self, name: str, sides: Sequence[Side], life_s: float, *, shut: bool) -> None:
+    def __init__(
+        self, name: str, sides: Sequence[LocalRegion], life_s: float, *, shut: bool
+    ) -> None:
         super().__init__(name, sides, life_s, shut=shut)
         self.readers: dict[tuple[int, int], set[tuple[int, int]]] = {}
 
     def unready(self) -> bool:
         ready = self.gate.layers
         return ready is not None and not all(
-            ready.issuperset(side.window.extent.held_layers) for side in self.sides
+            ready.issuperset(side.extent.held_layers) for side in self.sides
         )
 
 
 class Expect(Key):
     kind = "expect"
 
-    def __init__(self, name: str, sides: Sequence[Side], life_s: float, *, shut: bool) -> None:
+    def __init__(
+        self, name: str, sides: Sequence[LocalRegion], life_s: float, *, shut: bool
+    ) -> None:
         super().__init__(name, sides, life_s, shut=shut)
         self.coverage, self.stopwatch = Coverage(), Stopwatch()
         self._stripes = Claims()  # so that no byte counts twice
@@ -91,19 +91,20 @@ class Expect(Key):
         self.nbytes, self.transport = 0, ""
         self.paths: set[str] = set()
         self._open = set(range(len(sides)))  # regions whose tokens the first push will tell
-        for index, (_, window) in enumerate(self.sides):
-            extent = window.extent
+        for index, (_, extent, table) in enumerate(self.sides):
             self.coverage.await_need(extent.held_layers)
-            if extent.tokens is not None or not len(window.table) or not extent.held_layers:
+            if extent.tokens is not None or not len(table) or not extent.held_layers:
                 self._fix(index, extent.held_tokens)
         self.coverage.seal()
 
-    def claim(self, index: int, cut: Cut, tokens: Span | None, share: Sequence[Piece] = ()) -> None:
+    def claim(
+        self, index: int, cut: Slice, tokens: TokenRange | None, share: Sequence[Claim] = ()
+    ) -> None:
         """Let one push write `cut`. `tokens` is its whole range, unless it named a part of ours.
 
         Its first stripe claims its whole `share` too. A refusal claims nothing.
         """
-        start, stop = held = self.sides[index].window.extent.held_tokens
+        start, stop = held = self.sides[index].extent.held_tokens
         first, last = span = tokens or held
         if index in self._open:
             size = self.sides[index].cache.layout.block_size or 1
@@ -129,21 +130,20 @@ class Expect(Key):
         if index in self._open:
             self._fix(index, span)
 
-    def _fix(self, index: int, tokens: Span) -> None:
+    def _fix(self, index: int, tokens: TokenRange) -> None:
         # The range asked for stays unset, or a later push of other tokens would be shifted onto it.
-        cache, window = self.sides[index]
-        extent = replace(window.extent, held_tokens=tokens)
-        self.sides[index] = Side(cache, window._replace(extent=extent))
-        self.coverage.need(cache.layout, extent.held_layers, tokens)
+        extent = replace(self.sides[index].extent, held_tokens=tokens)
+        self.sides[index] = self.sides[index]._replace(extent=extent)
+        self.coverage.need(extent.layout, extent.held_layers, tokens)
         self.coverage.need_came(extent.held_layers)
         self._open.discard(index)
 
 
-def _require_apart(sides: Sequence[Side]) -> None:
+def _require_apart(sides: Sequence[LocalRegion]) -> None:
     wholes = [
         (index, side, move.dst)
         for index, side in enumerate(sides)
-        for move in gather((side.window.extent,), side.window.extent).moves
+        for move in gather((side.extent,), side.extent).moves
     ]
     require_apart(wholes)
 
@@ -188,7 +188,7 @@ class Keys:
         if len(self.unended) >= self._settings.max_keys:
             raise BusyError(f"the daemon is at max_keys ({self._settings.max_keys})")
         for side in key.sides:
-            side.check(side.window.extent.held_tokens, written=isinstance(key, Expect))
+            side.check(side.extent.held_tokens, written=isinstance(key, Expect))
         if isinstance(key, Expect) and len(key.sides) > 1:
             _require_apart(key.sides)
         holds = [side.cache.hold(lambda error: self.close(key, error)) for side in key.sides]
@@ -263,12 +263,11 @@ class Keys:
     def last_expected(self, name: str) -> tuple[Extent, ...]:
         return self._ended.get(name, ())
 
-    def side(self, key: Key, index: int, place: Place) -> Side:
+    def side(self, key: Key, index: int, place: Region) -> LocalRegion:
         if index >= len(key.sides):
             raise InvalidRequestError(f"key {key.name!r} has only {len(key.sides)} regions")
-        cache, held = key.sides[index]
         limit, written = self._settings.max_region_blocks, isinstance(key, Expect)
-        return Side(cache, windows.within(held, place, limit, written=written))
+        return within(key.sides[index], place, limit, written=written)
 
     def renew(self, name: str, now: float) -> None:
         self._arm(self.get(name), now)
@@ -321,14 +320,14 @@ class Keys:
             if isinstance(key, Expect):
                 self._remember(key)
             self.changed(key)
+            key.when_unheld(key.on_end)
         if cut:
             ended = NotFoundError(f"key {key.name!r} was {outcome} during the transfer")
             key.revoke_all(outcome if isinstance(outcome, KVLinkError) else ended)
-        key.settle()
 
     def _remember(self, key: Expect) -> None:
         self._ended[key.name] = _outline(
-            tuple((w.extent.layout, w.extent.layers == ()) for _, w in key.sides)
+            tuple((w.extent.layout, w.extent.layers == ()) for w in key.sides)
         )
         if len(self._ended) > _REMEMBERED:
             self._ended.popitem(last=False)
@@ -359,9 +358,9 @@ class Keys:
         key = self.get(name)
         described = tuple(
             layouts.summary(cache.layout)
-            | {"tag": cache.tag, "tokens": list(window.extent.held_tokens)}
-            | {"layers": list(window.extent.held_layers)}
-            for cache, window in key.sides
+            | {"tag": cache.tag, "tokens": list(extent.held_tokens)}
+            | {"layers": list(extent.held_layers)}
+            for cache, extent, _ in key.sides
         )
         return KeyInfo(name, key.tokens(), described, key.meta, max(0.0, key.deadline - now))
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from kvlink.errors import InvalidRequestError
-from kvlink.protocol import Layout, Part
-from kvlink.values import MAX_LAYERS, Shard, at_most, whole_number
+from kvlink.types import MAX_LAYERS, Shard, at_most, whole_number
+from kvlink.wire.peer import Layout, Part
 
 NAMED_AXES = ("kv", "block", "token", "head")
 _MAX_AXES = 28  # numpy 1 has 32, and a copy adds its own

@@ -8,12 +8,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from kvlink.cache import layout as layouts
-from kvlink.cache.manager import Cache, Side
-from kvlink.cache.window import Ints
+from kvlink.cache.manager import Cache
+from kvlink.cache.region import LocalRegion
 from kvlink.errors import InvalidRequestError
-from kvlink.protocol import Cut
+from kvlink.types import Ints
+from kvlink.wire.peer import Slice
 
-Use = tuple[int, Side, Cut]  # with the index of its region
+Use = tuple[int, LocalRegion, Slice]  # with the index of its region
 _Runs = tuple[int, Ints, Ints]  # an owner, and its runs' starts and lengths
 
 _READ = -1  # the owner of everything that is only read, which may overlap itself
@@ -45,15 +46,15 @@ def _tensors(cache: Cache) -> _Runs:
 
 
 def _blocks(use: Use) -> _Runs:
-    owner, (cache, window), cut = use
+    owner, (cache, _, table), cut = use
     size = cache.layout.block_size or 1
-    blocks = window.table[cut.start // size : -(-(cut.start + cut.tokens) // size)]
+    blocks = table[cut.start // size : -(-(cut.start + cut.tokens) // size)]
     return owner, blocks, np.ones_like(blocks)
 
 
 def _bytes(use: Use) -> Iterable[_Runs]:
     owner, side, cut = use
-    return ((owner, vectors[:, 0], vectors[:, 1]) for vectors in side.walk(cut).vectors())
+    return ((owner, vectors[:, 0], vectors[:, 1]) for vectors in side.runs(cut).vectors())
 
 
 def _crossing(runs: Iterable[_Runs]) -> tuple[int, int] | None:

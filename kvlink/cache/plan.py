@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from kvlink.cache import layout as layouts
 from kvlink.errors import IncompatibleError, InvalidRequestError
-from kvlink.protocol import Cut, Extent, Layout, Part
-from kvlink.values import Span
+from kvlink.types import TokenRange
+from kvlink.wire.peer import Extent, Layout, Part, Slice
 
 LayerPairs = list[tuple[int, int]]  # source id, destination id
 
@@ -23,8 +23,8 @@ class Move(NamedTuple):
     """Some layers, heads and tokens that go from one cache to another."""
 
     peer: int  # which of the sources of a gather
-    src: Cut
-    dst: Cut
+    src: Slice
+    dst: Slice
     layer_bytes: int
     grain: int  # the tokens can be split at multiples of this
 
@@ -62,15 +62,15 @@ class Move(NamedTuple):
         return moves
 
 
-def _shares(total: int, count: int) -> list[Span]:
+def _shares(total: int, count: int) -> list[TokenRange]:
     count = min(count, total)
     return [(total * i // count, total * (i + 1) // count) for i in range(count)]
 
 
 class Plan(NamedTuple):
     moves: tuple[Move, ...]
-    src_tokens: Span
-    dst_tokens: Span
+    src_tokens: TokenRange
+    dst_tokens: TokenRange
     dst_layers: tuple[int, ...]
 
 
@@ -247,7 +247,7 @@ def _require_alike(src: Layout, dst: Layout) -> None:
         raise _differ("block_size, with no token axis,", src.block_size, dst.block_size)
 
 
-def _token_spans(source: Extent, into: Extent) -> tuple[Span, Span]:
+def _token_spans(source: Extent, into: Extent) -> tuple[TokenRange, TokenRange]:
     src = source.tokens or into.tokens or source.held_tokens
     dst = into.tokens or src
     unit = "blocks" if into.layout.block_size is None else "tokens"
@@ -320,8 +320,8 @@ def _move(
     layers: LayerPairs,
     heads: range,
     total_heads: int,
-    src_tokens: Span,
-    dst_tokens: Span,
+    src_tokens: TokenRange,
+    dst_tokens: TokenRange,
 ) -> Move:
     src_heads, dst_heads = (layouts.held_heads(side, total_heads) for side in (src, dst))
     sliced = layouts.has_axis(src, "head")
@@ -336,11 +336,11 @@ def _move(
     )
     count, tokens = len(heads) if sliced else 1, src_tokens[1] - src_tokens[0]
 
-    def cut(side: int, first_head: int, start: int, other: Layout, other_start: int) -> Cut:
+    def cut(side: int, first_head: int, start: int, other: Layout, other_start: int) -> Slice:
         ids = tuple(pair[side] for pair in layers)
         size = other.block_size or 1
         head = heads.start - first_head
-        return Cut(ids, head, count, start, tokens, other_start, size, fused, orders)
+        return Slice(ids, head, count, start, tokens, other_start, size, fused, orders)
 
     size = src.block_size or 1
     grain = 1 if layouts.has_axis(src, "token") else size

@@ -3,8 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from kvlink.cache.memory import Memory, Segment, pack
-from kvlink.protocol import Layout
+from kvlink.cache.memory import Memory, pack
+from kvlink.cache.memory.host import Segment
+from kvlink.wire.peer import Layout
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # so no two words are alike, and none is zero
 _STEP = 1 << 20
@@ -23,4 +24,4 @@ def allocate(cache_id: int, layout: Layout) -> Memory:
     whole = segment.mapped.array()
     for start in range(0, nbytes, _STEP):
         whole[start : start + _STEP] = content(start, min(_STEP, nbytes - start))
-    return Memory(offsets + segment.mapped.address, [], segment=segment)
+    return segment.memory(offsets)

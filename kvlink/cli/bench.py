@@ -16,11 +16,9 @@ from rich.console import Console, Group
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
-from kvlink import calls
 from kvlink.cache import layout as layouts
 from kvlink.cache import scratch
 from kvlink.cache.memory import pack
-from kvlink.cache.window import Ints
 from kvlink.cli import show
 from kvlink.cli.demo_processes import child, workspace
 from kvlink.cli.options import Config, Json
@@ -28,10 +26,12 @@ from kvlink.client.cache import Cache
 from kvlink.client.client import Client
 from kvlink.client.embedded import Embedded
 from kvlink.daemon.config import load
-from kvlink.entity import choice, lending
+from kvlink.entity import lending
 from kvlink.errors import InvalidRequestError, KVLinkError, printable
-from kvlink.protocol import Layout
-from kvlink.values import Region
+from kvlink.transport import require_known
+from kvlink.types import Ints, Region
+from kvlink.wire import control as calls
+from kvlink.wire.peer import Layout
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ def bench(
     json: Json = False,
 ) -> None:
     """Measure a link: pull a model's scattered KV blocks, and check the bytes."""
-    choice.require_known(transport)
+    require_known(transport)
     preset = _chosen("--model", model, _MODELS)
     layers, heads, head_size = layers or preset[0], heads or preset[1], head_size or preset[2]
     blocks = -(-tokens // block_size)

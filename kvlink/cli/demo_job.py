@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from kvlink.values import TransferResult
+from kvlink.types import TransferResult
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):

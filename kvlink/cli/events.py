@@ -14,11 +14,11 @@ import zmq
 
 import kvlink
 from kvlink import address as addresses
-from kvlink import mailbox
 from kvlink.cli import show
 from kvlink.cli.options import Config, Control, find_control
 from kvlink.daemon.config import load
 from kvlink.daemon.monitoring.logs import words
+from kvlink.runtime import mailbox
 
 _JOIN_S = 5.0
 _QUIET_MS = 500  # then we ask whether the daemon is still there

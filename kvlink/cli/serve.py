@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from kvlink.cli import show
 from kvlink.cli.options import Config, Control, Json
-from kvlink.daemon import folder, notify
+from kvlink.daemon import folder, systemd
 from kvlink.daemon.config import load
 from kvlink.daemon.daemon import Daemon
 from kvlink.daemon.monitoring import logs
@@ -61,21 +61,21 @@ def serve(
                 where["metrics"] = daemon.core.metrics
                 line += f", metrics at http://{daemon.core.metrics}/metrics"
             show.result(where, line, json=json)
-            notify.send("READY=1", f"STATUS={printable(line)}")
+            systemd.send("READY=1", f"STATUS={printable(line)}")
             _run(daemon, bell)
         if not daemon.core.context.admission.draining:
-            notify.send("STOPPING=1")
+            systemd.send("STOPPING=1")
 
 
 def _run(daemon: Daemon, bell: "_Bell") -> None:
     """Until SIGINT, or the end of a drain. The watchdog is fed during the drain too."""
     context, drain = daemon.core.context, daemon.core.drain
-    drain.on_change, interval_s, told = bell.ring, notify.ping_interval_s(), math.inf
+    drain.on_change, interval_s, told = bell.ring, systemd.ping_interval_s(), math.inf
     while not drain.done:
         if drain.deadline < told:
             told = drain.deadline
             usec = int((max(0.0, told - context.now()) + _CLOSE_S) * 1e6)
-            notify.send("STOPPING=1", "STATUS=draining", f"EXTEND_TIMEOUT_USEC={usec}")
+            systemd.send("STOPPING=1", "STATUS=draining", f"EXTEND_TIMEOUT_USEC={usec}")
         rung = bell.wait(interval_s)
         if signal.SIGINT in rung:
             return
@@ -84,7 +84,7 @@ def _run(daemon: Daemon, bell: "_Bell") -> None:
             with context.lock:
                 drain.begin()
         elif not rung and daemon.healthy():
-            notify.send("WATCHDOG=1")
+            systemd.send("WATCHDOG=1")
         elif not rung:
             log.warning("the daemon is not healthy, so the watchdog gets no ping")
 

@@ -4,10 +4,10 @@ import numbers
 import re
 from collections.abc import Sequence
 
-from kvlink import calls
 from kvlink.errors import InvalidRequestError
-from kvlink.protocol import TRACEPARENT
-from kvlink.values import MAX_REGIONS, Link, Place, Region, at_most
+from kvlink.types import MAX_REGIONS, Link, Region, at_most
+from kvlink.wire import control as calls
+from kvlink.wire.peer import TRACEPARENT
 
 Peer = Link | str
 Peers = Peer | Sequence[Peer]
@@ -64,9 +64,9 @@ def peers(value: Peers) -> calls.Peers:
     return tuple(map(peer, value))
 
 
-def _place(value: Region | str) -> Place:
-    place = Place(value) if isinstance(value, str) else getattr(value, "_place", None)
-    if not isinstance(place, Place):
+def _place(value: Region | str) -> Region:
+    place = Region(value) if isinstance(value, str) else value
+    if not isinstance(place, Region):
         raise InvalidRequestError(f"a region is a kvlink.Region or a key, not {value!r:.80}")
     if isinstance(place.target, str):
         text("the key", place.target)
@@ -77,5 +77,5 @@ def places(value: Named, count: int = 1) -> calls.Places:
     """A lone key stands for all its `count` regions."""
     if isinstance(value, (str, Region)) or not isinstance(value, Sequence):
         place = _place(value)
-        return (place,) * (count if count > 1 and place == Place(place.target) else 1)
+        return (place,) * (count if count > 1 and place == Region(place.target) else 1)
     return tuple(map(_place, at_most("a list of regions", value, MAX_REGIONS)))

@@ -4,14 +4,14 @@ import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from kvlink import calls
-from kvlink.cache.memory import Mapped
+from kvlink.cache.memory.host import Mapped
 from kvlink.client import arguments
 from kvlink.client.handle import Handle
 from kvlink.client.home import Home
 from kvlink.errors import ClosedError
-from kvlink.protocol import Layout
-from kvlink.values import Blocks, Region, Tokens, whole_number
+from kvlink.types import Blocks, Region, Tokens, whole_number
+from kvlink.wire import control as calls
+from kvlink.wire.peer import Layout
 
 if TYPE_CHECKING:
     import torch
@@ -65,7 +65,7 @@ class Cache:
         """Put it back in use, with the same id and tensors. Memory that returns is zeroed."""
         turn(self._home, self.id, asleep=False)
         if not self._home.embedded and (facts := self._known.get(self.id)):
-            facts.settle()
+            facts.populate()
 
     def free(self) -> Handle[None]:
         """Refuse the id from now on. The handle ends after its last key and transfer have.
@@ -94,14 +94,14 @@ class Facts:
         # Only its tensors keep a host mapping alive.
         self._whole = weakref.ref(whole) if isinstance(whole, Mapped) else lambda: whole
 
-    def settle(self) -> None:
+    def populate(self) -> None:
         """Take a host mapping's page faults now, and not in the engine's next step."""
         if isinstance(whole := self._whole(), Mapped):
-            whole.settle(writable=True)
+            whole.populate(writable=True)
 
     def extent(self) -> tuple[int, int] | None:
         """The address and size of an allocated cache in this process."""
-        from kvlink.cache.devices import origin
+        from kvlink.cache.memory.device import origin
 
         whole = self._whole()
         if isinstance(whole, Mapped):

@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from kvlink import calls, settings
+from kvlink import settings
 from kvlink.cache import layout as layouts
-from kvlink.cache.memory import Mapped, Memory, fits
+from kvlink.cache.memory import Memory, fits
+from kvlink.cache.memory.host import Mapped, Segment
 from kvlink.client import arguments
 from kvlink.client.arguments import DAEMON_S, Named, Peer, Peers, Regions
 from kvlink.client.cache import Cache, Facts
@@ -17,8 +18,9 @@ from kvlink.client.home import Home
 from kvlink.client.readiness import DeviceEvent, Readiness
 from kvlink.client.transfers import Lease, Transfer
 from kvlink.errors import CapacityError, InvalidRequestError, KVLinkError
-from kvlink.protocol import Layout
-from kvlink.values import MAX_LAYERS, CheckResult, KeyInfo, Link, Shard, at_most, whole_number
+from kvlink.types import MAX_LAYERS, CheckResult, KeyInfo, Link, Shard, at_most, whole_number
+from kvlink.wire import control as calls
+from kvlink.wire.peer import Layout
 
 if TYPE_CHECKING:
     import torch
@@ -92,7 +94,7 @@ class Client(Controls):
         device: "str | torch.device" = "cpu",
     ) -> Cache:
         """A zeroed tensor of `shape` for each layer, in memory that the daemon owns."""
-        from kvlink.cache import devices
+        from kvlink.cache.memory import device as devices
         from kvlink.client import tensors
 
         if (count := whole_number("layers", layers, 1)) > MAX_LAYERS:
@@ -114,7 +116,7 @@ class Client(Controls):
             if allocated.exported is not None:
                 whole = devices.attach(allocated.exported, device)
             elif device != "cpu":
-                whole = devices.adopt(allocated.memory.whole)
+                whole = devices.adopt(allocated.memory.allocation.whole)
             else:
                 whole = _mapping(allocated.memory)
             cache.tensors = tensors.over(whole, layout, dtype)
@@ -359,11 +361,11 @@ def _key(key: str) -> str:
 
 def _mapping(shared: Any) -> Mapped:
     if isinstance(shared, Memory):
-        assert shared.segment is not None
-        return shared.segment.mapped
+        assert isinstance(shared.allocation, Segment)
+        return shared.allocation.mapped
     if shared is None:
         raise CapacityError("cannot receive the cache's memory: this process is out of descriptors")
     with shared:
         mapped = Mapped(shared.fileno(), os.fstat(shared.fileno()).st_size, writable=True)
-    mapped.settle(writable=True)
+    mapped.populate(writable=True)
     return mapped

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from kvlink import calls
 from kvlink.client import arguments
 from kvlink.client.arguments import DAEMON_S
 from kvlink.client.home import Home
 from kvlink.errors import InvalidRequestError
-from kvlink.values import at_most
+from kvlink.types import at_most
+from kvlink.wire import control as calls
 
 _MAX_KEYS = 1 << 20
 _DRAIN_S = 1e9  # for the default grace period, which only the daemon knows

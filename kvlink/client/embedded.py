@@ -4,12 +4,12 @@ import atexit
 import os
 from collections import deque
 
-from kvlink import calls
 from kvlink.client.home import Home
 from kvlink.daemon.daemon import Daemon
 from kvlink.daemon.session import Session
 from kvlink.errors import ClosedError
 from kvlink.settings import Settings
+from kvlink.wire import control as calls
 
 # Planned on a worker, so that they cost the caller next to nothing.
 _DEFERRED = (calls.Pull, calls.Push, calls.Copy, calls.Ready)

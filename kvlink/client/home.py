@@ -6,10 +6,10 @@ import threading
 import weakref
 from typing import Any, TypeVar
 
-from kvlink import calls
 from kvlink.client.handle import Handle
 from kvlink.errors import ClosedError, DeadlineError, KVLinkError
-from kvlink.workers import Action, TaskQueue
+from kvlink.runtime.workers import Action, TaskQueue
+from kvlink.wire import control as calls
 
 H = TypeVar("H", bound=Handle[Any])
 

@@ -11,13 +11,13 @@ from typing import Any, Self
 
 import msgspec
 
-from kvlink import calls
 from kvlink.client import arguments
 from kvlink.client.cache import Cache
 from kvlink.client.client import Client
 from kvlink.client.transfers import Transfer
 from kvlink.errors import CapacityError, InvalidRequestError, KVLinkError
-from kvlink.values import Region, at_most
+from kvlink.types import Region, at_most
+from kvlink.wire import control as calls
 
 _pools: "weakref.WeakValueDictionary[int, BlockPool]" = weakref.WeakValueDictionary()  # by cache
 

@@ -11,11 +11,13 @@ import time
 import msgspec
 import zmq
 
-from kvlink import calls, errors, mailbox
+from kvlink import errors
 from kvlink.client.home import Home
 from kvlink.errors import AuthError, BusyError, ClosedError, InvalidRequestError, LinkError
-from kvlink.mailbox import Mailbox
-from kvlink.transport.channel import too_long
+from kvlink.runtime import mailbox
+from kvlink.runtime.channel import too_long
+from kvlink.runtime.mailbox import Mailbox
+from kvlink.wire import control as calls
 
 log = logging.getLogger("kvlink")
 
@@ -137,6 +139,8 @@ class Standalone(Home):
                 self._step()
         except ClosedError as ended:
             error = ended
+        except InvalidRequestError as malformed:
+            error = ClosedError(f"the daemon sent a {malformed}")
         finally:
             self.end_all(error.with_traceback(None))
             self._release()

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from kvlink.cache import devices
 from kvlink.cache import layout as layouts
 from kvlink.cache.layout import Form
-from kvlink.cache.memory import Mapped, Memory, pack
+from kvlink.cache.memory import Memory, pack
+from kvlink.cache.memory import device as devices
+from kvlink.cache.memory.host import Mapped
 from kvlink.errors import InvalidRequestError
-from kvlink.protocol import Layout
+from kvlink.wire.peer import Layout
 
 Entry = torch.Tensor | Sequence[torch.Tensor]
 
@@ -59,17 +59,9 @@ def survey(entries: Sequence[Entry]) -> tuple[list[Form], Memory]:
     places = {tensor.device for layer in layers for tensor in layer}
     if len(names := {devices.resolve(place) for place in places}) != 1:
         raise InvalidRequestError(f"a cache's tensors lie on one device, not on {sorted(names)}")
-    # Our own views keep the storage alive, even if the caller points its tensors elsewhere.
     if (device := names.pop()) == "cpu":
-        kept = [[tensor.detach() for tensor in layer] for layer in layers]
-        memory = Memory(np.array([[t.data_ptr() for t in ts] for ts in kept], np.int64), kept)
-    else:
-        memory = devices.registered(layers, device)
-    held = [t.untyped_storage() for ts in memory.tensors for t in ts if devices.has_address(t)]
-    storages = {storage.data_ptr(): storage for storage in held}
-    where, address = list(storages), torch.UntypedStorage.data_ptr
-    memory.unmoved = lambda: list(map(address, storages.values())) == where
-    return forms, memory
+        return forms, devices.TensorMemory(layers)
+    return forms, devices.RegisteredDeviceMemory(layers, device)
 
 
 def over(whole: Mapped | torch.Tensor, layout: Layout, dtype: torch.dtype) -> list[torch.Tensor]:

@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Iterable
 from typing import TypeVar
 
-from kvlink import calls
 from kvlink.client.cache import Facts
 from kvlink.client.handle import Handle
 from kvlink.client.home import Home
 from kvlink.client.readiness import DeviceEvent, Readiness
 from kvlink.errors import InvalidRequestError, KVLinkError
-from kvlink.values import Place, TransferResult, whole_number
+from kvlink.types import Region, TransferResult, whole_number
+from kvlink.wire import control as calls
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ class _Layered(Handle[T]):
     def __init__(self, home: Home, readiness: Readiness) -> None:
         super().__init__()
         self._home, self._readiness, self._id = home, readiness, home.new_id()
-        self._regions: list[tuple[Place, Facts | None]] = []  # our own
+        self._regions: list[tuple[Region, Facts | None]] = []  # our own
         self._layered = False
         self._devices: tuple[str, ...] = ()
         self._before: list[DeviceEvent] = []

@@ -18,8 +18,8 @@ from typing import Any
 
 import zmq
 
-from kvlink import calls
 from kvlink.cache.memory import Memory
+from kvlink.cache.memory.host import Segment
 from kvlink.daemon.core import Core
 from kvlink.daemon.endpoint import Endpoint
 from kvlink.daemon.session import Session
@@ -31,8 +31,9 @@ from kvlink.errors import (
     InvalidRequestError,
     KVLinkError,
 )
-from kvlink.mailbox import Mailbox, shortcut
-from kvlink.protocol import Refusal
+from kvlink.runtime.mailbox import Mailbox, shortcut
+from kvlink.wire import control as calls
+from kvlink.wire.peer import Refusal
 
 log = logging.getLogger("kvlink")
 
@@ -99,7 +100,7 @@ class Control:
             envelope = calls.decode_envelope(frames[1])
             id, client = envelope.call_id, self._clients.get(envelope.token)
             if client is None:
-                if not isinstance(call := calls.decode_call(envelope), calls.Attach):
+                if not isinstance(call := calls.decode_call(envelope.call), calls.Attach):
                     raise ClosedError("the daemon has restarted, or has dropped this client")
                 self._post(route, id, self._attach(route, call))
                 return
@@ -122,7 +123,7 @@ class Control:
     def _call(self, client: _Client, envelope: calls.Envelope) -> None:
         id = envelope.call_id
         try:
-            call = calls.decode_call(envelope)
+            call = calls.decode_call(envelope.call)
             if isinstance(call, calls.Attach):
                 raise InvalidRequestError("this client is already attached")
         except KVLinkError as error:
@@ -163,18 +164,20 @@ class Control:
         sent = True
         if isinstance(outcome, calls.Allocated) and outcome.memory is not None:
             sent = not outcome.memory.on_host or self._share(client, id, outcome.memory)
-            outcome = calls.Allocated(outcome.cache_id, None, outcome.memory.exported)
+            outcome = calls.Allocated(
+                outcome.cache_id, None, getattr(outcome.memory.allocation, "exported", None)
+            )
         if not (sent and self._post(client.route, id, outcome, client.lifeline)):
             self._context.after(0, lambda: self._drop(client))
 
     def _share(self, client: _Client, id: int, memory: Memory) -> bool:
-        assert memory.segment is not None
+        assert isinstance(memory.allocation, Segment)
         if client.lifeline is None:
             return False
         try:
             client.lifeline.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 3 * _LIFELINE_BYTES)
             packet = calls.DESCRIPTOR_MARK + id.to_bytes(8, "little")
-            socket.send_fds(client.lifeline, [packet], [memory.segment.fd])
+            socket.send_fds(client.lifeline, [packet], [memory.allocation.fd])
             client.lifeline.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _LIFELINE_BYTES)
         except (OSError, OverflowError):  # or a negative id, which no allocation of a client has
             return False

@@ -6,15 +6,16 @@ from typing import Any
 
 from kvlink import address as addresses
 from kvlink.daemon.stopping import Drain
-from kvlink.entity.context import Context, Runtime
+from kvlink.entity.context import Context
 from kvlink.entity.copying import Copier
 from kvlink.entity.guest import Guest
 from kvlink.entity.links import Links
 from kvlink.entity.operation import Operation
 from kvlink.entity.server import Server
 from kvlink.errors import ClosedError, InvalidRequestError
-from kvlink.protocol import Identity
+from kvlink.runtime.base import Runtime
 from kvlink.settings import Settings
+from kvlink.wire.peer import Identity
 
 _STALLED_S = 5.0
 
@@ -22,8 +23,7 @@ _STALLED_S = 5.0
 class Core:
     def __init__(self, settings: Settings, runtime: Runtime, address: str) -> None:
         identity = Identity(settings.name, settings.role, secrets.token_hex(8), address)
-        # Cache ids start at random, far from any earlier life's, and stay exact in JSON.
-        self.context = context = Context(settings, runtime, identity, secrets.randbits(52))
+        self.context = context = Context(settings, runtime, identity)
         self.links, self.server, self.copier = Links(context), Server(context), Copier(context)
         self.operations: dict[Operation, None] = {}
         self.drain = Drain(self)
@@ -87,8 +87,8 @@ class Core:
         assert self.closed is not None
         for link in list(self.links.by_address.values()):
             link.close(self.closed, bye=False)
-        for cache_id in list(self.context.caches.caches):
-            self.context.caches.free(cache_id, lambda: None)
+        for cache in list(self.context.caches.caches.values()):
+            self.context.caches.free(cache)
 
     def status(self) -> dict[str, Any]:
         context, now = self.context, self.context.now()
@@ -111,6 +111,6 @@ class Core:
             "keys": context.keys.status(now),
             "key_count": len(context.keys.live),
             "running": sum(link.transfers for link in links) + self.copier.copies,
-            "staging_bytes": context.staging.nbytes,
+            "staging_bytes": context.paths.staging_bytes,
             "errors": dict(context.errors),
         }

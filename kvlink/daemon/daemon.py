@@ -8,7 +8,7 @@ from kvlink.daemon.core import Core
 from kvlink.daemon.listener import Listener
 from kvlink.daemon.monitoring.monitor import Monitor
 from kvlink.daemon.switching import Switching
-from kvlink.daemon.threads import Threads
+from kvlink.runtime.threads import Threads
 from kvlink.settings import Settings
 
 
@@ -37,7 +37,6 @@ class Daemon:
         self.core.context.hurry, self.core.relax = switching.hurry, switching.relax
         try:
             self._listener.start(self.core)
-            self.core.context.fabrics.open_named()
             if settings.control is not None:
                 from kvlink.daemon.control import Control  # ZeroMQ, only where it is used
 
@@ -63,11 +62,12 @@ class Daemon:
             while True:
                 with lock:
                     if core.idle():
-                        memories = [cache.memory for cache in core.context.caches.caches.values()]
                         core.release()
                         break
                 time.sleep(0.002)
-            core.context.fabrics.close(memories)
+            while core.context.caches.caches:
+                time.sleep(0.002)
+            core.context.paths.close()
             self._monitor.close()
             if self._control is not None:
                 self._control.close()

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import zmq
 
-from kvlink import calls, mailbox
 from kvlink.errors import BusyError, InvalidRequestError, KVLinkError, LinkError
+from kvlink.runtime import mailbox
 from kvlink.settings import Settings
+from kvlink.wire import control as calls
 
 
 class Endpoint:

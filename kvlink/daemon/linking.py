@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 from kvlink import address as addresses
-from kvlink import calls
 from kvlink.daemon.core import Core
 from kvlink.entity import choice
 from kvlink.entity.entity import Entity
@@ -13,9 +12,11 @@ from kvlink.entity.link import Link
 from kvlink.entity.operation import Ask, FindLinks, Operation
 from kvlink.entity.peer import Peer
 from kvlink.errors import CancelledError, InvalidRequestError, KVLinkError, LinkError, NotFoundError
-from kvlink.protocol import Borrow, Lent, Ping, Pong
-from kvlink.values import CheckResult
-from kvlink.values import Link as LinkValue
+from kvlink.transport import require_known
+from kvlink.types import CheckResult
+from kvlink.types import Link as LinkValue
+from kvlink.wire import control as calls
+from kvlink.wire.peer import Borrow, Lent, Ping, Pong
 
 
 def resolve(core: Core, peers: Sequence[calls.PeerRef]) -> FindLinks:
@@ -33,7 +34,7 @@ def resolve(core: Core, peers: Sequence[calls.PeerRef]) -> FindLinks:
 
 
 def link(core: Core, ask: Ask, call: calls.MakeLink) -> None:
-    choice.require_known(call.transport)
+    require_known(call.transport)
     made = core.links.get(call.address, on_demand=True, transport=call.transport)
     wanted = call.transport
     switch = wanted not in ("auto", made.wanted)

@@ -9,8 +9,8 @@ import threading
 
 from kvlink import address as addresses
 from kvlink.daemon.core import Core
-from kvlink.daemon.sockets import channel_of, tune
 from kvlink.errors import InvalidRequestError, LinkError
+from kvlink.runtime.sockets import channel_of, tune
 from kvlink.settings import Settings
 
 log = logging.getLogger("kvlink")

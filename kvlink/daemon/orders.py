@@ -4,13 +4,13 @@ import logging
 
 from msgspec.structs import replace
 
-from kvlink import calls
 from kvlink.daemon import sleeping
 from kvlink.daemon.core import Core
 from kvlink.daemon.stopping import Abort
 from kvlink.entity.operation import Operation
 from kvlink.errors import InvalidRequestError, KVLinkError
 from kvlink.settings import ROLES
+from kvlink.wire import control as calls
 
 log = logging.getLogger("kvlink")
 

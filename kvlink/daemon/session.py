@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from kvlink import calls, protocol
 from kvlink.cache.keys import Expect, Key, Lease
-from kvlink.cache.memory import Memory
+from kvlink.cache.manager import Cache
+from kvlink.cache.region import by_id
 from kvlink.daemon import allocating, linking, sleeping
 from kvlink.daemon.core import Core
 from kvlink.daemon.orders import Order
@@ -23,7 +23,9 @@ from kvlink.errors import (
     KVLinkError,
     typed,
 )
-from kvlink.values import TransferResult
+from kvlink.types import TransferResult
+from kvlink.wire import control as calls
+from kvlink.wire import peer as protocol
 
 Send = Callable[[int, Any], None]  # a call's id, and its value or KVLinkError
 Op = TypeVar("Op", bound=Operation)
@@ -37,7 +39,7 @@ class Session:
         self._core, self._context, self._send = core, core.context, send
         self._operations: dict[int, Operation] = {}
         self._keys: dict[int, Key] = {}
-        self._caches: set[int] = set()
+        self._caches: dict[int, Cache] = {}
         self._allocating = 0
         self._closed: ClosedError | None = None
         self._on_ended: list[Callable[[], object]] = []
@@ -74,7 +76,7 @@ class Session:
             else:
                 self._context.keys.close(key, error)
         while self._caches:
-            self._context.caches.free(self._caches.pop(), lambda: None)
+            self._context.caches.free(self._caches.popitem()[1])
         self._on_ended.append(then)
         self._settle()
 
@@ -156,50 +158,46 @@ class Session:
         self._context.keys.release_named(call.key)
         self._answer(id, None)
 
-    def _allocate(self, id: int, call: calls.Allocate) -> None:
+    def _add(self, id: int, call: calls.Allocate | calls.Register | calls.Alias) -> None:
         if self._allocating >= _MAX_ALLOCATING:
             raise BusyError(f"the client already has {_MAX_ALLOCATING} allocations running")
+        context, cache_id = self._context, self._context.caches.new_id()
+        given = call.memory if isinstance(call, calls.Register) else None
+        if isinstance(call, calls.Alias):
+            given = allocating.alias(context.caches.get(call.cache_id), call)
         self._allocating += 1
-        cache_id = self._context.caches.new_id()
 
         def work() -> None:
+            memory = given
             try:
-                memory = allocating.allocate(cache_id, call)
-                with self._context.lock:
-                    self._add(id, cache_id, call, memory)
+                if isinstance(call, calls.Allocate):
+                    memory = allocating.allocate(cache_id, call)
+                assert memory is not None
+                cache = Cache(cache_id, call.layout, memory, call.tag, owner=given is None)
+                context.paths.prepare(memory)
+                with context.lock:
+                    if closed := self._closed or self._core.closed:
+                        raise closed
+                    self._caches[cache_id] = context.caches.add(cache)
+                    self._answer(id, calls.Allocated(cache_id, memory if cache.owner else None))
             except Exception as error:
-                with self._context.lock:
+                if memory is not None:
+                    context.paths.forget(memory)
+                with context.lock:
                     self._answer(id, typed(error))
             finally:
-                with self._context.lock:
+                with context.lock:
                     self._allocating -= 1
 
-        self._context.runtime.spawn(work)
-
-    def _register(self, id: int, call: calls.Register) -> None:
-        self._add(id, self._context.caches.new_id(), call, call.memory)
-
-    def _alias(self, id: int, call: calls.Alias) -> None:
-        memory = allocating.alias(self._context.caches.get(call.cache_id), call)
-        self._add(id, self._context.caches.new_id(), call, memory)
-
-    def _add(
-        self,
-        id: int,
-        cache_id: int,
-        call: calls.Allocate | calls.Register | calls.Alias,
-        memory: Memory,
-    ) -> None:
-        if closed := self._closed or self._core.closed:
-            raise closed
-        self._context.caches.add(cache_id, call.layout, memory, call.tag)
-        self._caches.add(cache_id)
-        shared = memory if isinstance(call, calls.Allocate) else None
-        self._answer(id, calls.Allocated(cache_id, shared))
+        context.runtime.spawn(work)
 
     def _free(self, id: int, call: calls.Free) -> None:
-        self._caches.discard(call.cache_id)
-        self._context.caches.free(call.cache_id, lambda: self._answer(id, None))
+        self._caches.pop(call.cache_id, None)
+        if cache := self._context.caches.caches.get(call.cache_id):
+            self._context.caches.free(cache)
+            cache.gone.then(lambda: self._answer(id, None))
+        else:
+            self._answer(id, None)
         self._answer(id, calls.Ack())
 
     def _set_tag(self, id: int, call: calls.SetTag) -> None:
@@ -238,7 +236,7 @@ class Session:
     def _key(self, kind: Any, call: calls.Publish | calls.Expect, life_s: float) -> Any:
         if not call.places:
             raise InvalidRequestError(f"key {call.key!r:.200} was given no regions")
-        sides = [self._context.caches.side(place) for place in call.places]
+        sides = [by_id(self._context.caches, place) for place in call.places]
         key = kind(call.key, sides, life_s, shut=call.gated)
         key.traceparent = call.traceparent
         return key
@@ -303,9 +301,9 @@ _HANDLERS: dict[type[calls.Call], Callable[[Session, int, Any], None]] = {
     calls.Check: Session._check,
     calls.Borrow: Session._borrow,
     calls.Stat: Session._stat,
-    calls.Allocate: Session._allocate,
-    calls.Register: Session._register,
-    calls.Alias: Session._alias,
+    calls.Allocate: Session._add,
+    calls.Register: Session._add,
+    calls.Alias: Session._add,
     calls.Free: Session._free,
     calls.SetTag: Session._set_tag,
     calls.Epoch: Session._epoch,

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from kvlink.cache.manager import Cache
-from kvlink.cache.memory import Memory
 from kvlink.daemon.core import Core
-from kvlink.errors import BusyError, InvalidRequestError, KVLinkError, typed
+from kvlink.errors import BusyError, KVLinkError, typed
 
 Then = Callable[[KVLinkError | None], None]
 
@@ -19,53 +18,59 @@ def require_unused(core: Core, cache: Cache, advice: str) -> None:
 
 def sleep(core: Core, cache: Cache, then: Then) -> None:
     """An allocation takes its views with it. Registered tensors keep their memory."""
-    memory, sharers = cache.memory, _sharers(core, cache)
-    if memory.exported is not None:
-        raise InvalidRequestError(
-            f"cache {cache.id} is on {memory.device} and mapped by another process, so its memory "
-            "cannot be given back: free it, or embed the daemon with kvlink.start()"
-        )
-    sleepers = sharers if memory.owned else [cache]
-    for each in sleepers:
+    allocation, sharers = cache.memory.allocation, _sharers(core, cache)
+    if not cache.owner:
+        allocation, sharers = None, [cache]
+    if allocation is not None:
+        allocation.require_returnable()
+    for each in sharers:
         require_unused(core, each, "put it to sleep")
-    for each in sleepers:
+    for each in sharers:
         each.asleep = True
         each.epoch += 1
-        each.memory.given_back |= memory.owned
-    memories = [each.memory for each in sleepers]
 
     def work() -> None:
-        for each in memories:  # a fabric would keep the old pages, and go on serving them
-            core.context.fabrics.unpin(each)
-        if memory.owned:
-            _give_back(memory)
+        for each in sharers:  # a path would keep the old pages, and go on serving them
+            core.context.paths.forget(each.memory)
+        if allocation is not None:
+            allocation.given_back = True
+            allocation.give_back()
 
-    _off_the_lock(core, sleepers, work, then)
-    for each in sleepers:
+    _off_the_lock(core, sharers, work, then)
+    for each in sharers:
         core.context.keys.release_all(each)
 
 
 def wake(core: Core, cache: Cache, then: Then) -> None:
     """Memory that was given back returns for all the caches that share it."""
-    memory, sharers = cache.memory, _sharers(core, cache)
-    if not memory.given_back:
-        memory.require_unmoved()
-        cache.asleep = False
-        then(None)
-        return
-    memories = [each.memory for each in sharers]
+    allocation, sharers = cache.memory.allocation, _sharers(core, cache)
+    if allocation is None or not allocation.given_back:
+        cache.memory.require_unmoved()
+        allocation, sharers = None, [cache] if cache.asleep else []
+
+    def work() -> None:
+        if allocation is not None:
+            allocation.take_back()
+            allocation.given_back = False
+        for each in sharers:
+            core.context.paths.prepare(each.memory)
 
     def woken(error: KVLinkError | None) -> None:
         for each in sharers if error is None else ():
-            each.asleep = each.memory.given_back = False
+            each.asleep = False
         then(error)
 
-    _off_the_lock(core, sharers, lambda: _take_back(memory, memories), woken)
+    _off_the_lock(core, sharers, work, woken)
 
 
 def _sharers(core: Core, cache: Cache) -> list[Cache]:
     """The caches in the same allocation, which must all be at rest."""
-    found = [c for c in core.context.caches.caches.values() if c.memory.shares(cache.memory)]
+    allocation, caches = cache.memory.allocation, core.context.caches.caches.values()
+    found = [cache]
+    if allocation is not None:
+        found = [
+            c for c in caches if c.memory.allocation is allocation and (c.holds or not c.freed)
+        ]
     if any(each.turning for each in found):
         raise BusyError(f"cache {cache.id} is going to sleep or waking: try again after that")
     return found
@@ -92,24 +97,3 @@ def _off_the_lock(
                 hold.drop()
 
     core.context.runtime.spawn(run)
-
-
-def _give_back(memory: Memory) -> None:
-    if memory.segment is not None:
-        memory.segment.empty()
-        return
-    from kvlink.cache import devices  # a daemon with only host caches never imports torch
-
-    devices.give_back(memory.whole)
-
-
-def _take_back(memory: Memory, sharers: Sequence[Memory]) -> None:
-    if memory.segment is not None:
-        memory.segment.refill()
-        return
-    from kvlink.cache import devices
-
-    devices.take_back(memory.whole)
-    for each in sharers:
-        assert each.offsets is not None
-        each.bases = each.offsets + devices.origin(memory.whole)

@@ -5,14 +5,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from kvlink.cache import plan as plans
-from kvlink.cache.manager import Side
 from kvlink.cache.overlaps import require_apart
+from kvlink.cache.region import LocalRegion
 from kvlink.entity.context import Context
 from kvlink.entity.transfer import Task, Transfer, require_pairs
 from kvlink.errors import BusyError, KVLinkError, typed
-from kvlink.transport.copy import copy
-from kvlink.transport.staging import Span
-from kvlink.values import Place
+from kvlink.types import Region
 
 
 class Copier:
@@ -45,7 +43,7 @@ class Copy(Transfer):
     _copier: Copier | None = None
     _running = _left = 0
 
-    def begin(self, copier: Copier, sources: Sequence[Place], targets: Sequence[Place]) -> None:
+    def begin(self, copier: Copier, sources: Sequence[Region], targets: Sequence[Region]) -> None:
         require_pairs(sources, targets)
         if copier.copies >= (most := self.context.settings.max_queued_transfers):
             raise BusyError(f"the daemon's copies are at max_queued_transfers ({most})")
@@ -62,10 +60,10 @@ class Copy(Transfer):
         )
         self.advance()
 
-    def _plan(self, index: int, source: Side, target: Side) -> None:
+    def _plan(self, index: int, source: LocalRegion, target: LocalRegion) -> None:
         source.cache.require_tag(target.cache.tag)
-        plan = plans.gather((source.window.extent,), target.window.extent)
-        source.window.check(plan.src_tokens, written=False)
+        plan = plans.gather((source.extent,), target.extent)
+        source.check(plan.src_tokens, written=False)
         target.check(plan.dst_tokens, written=True)
         self.coverage.need(target.cache.layout, plan.dst_layers, plan.dst_tokens)
         self._tasks += [(index, move) for move in plan.moves]
@@ -97,9 +95,7 @@ class Copy(Transfer):
         error = None
         try:
             source, target = self._sources[index], self._targets[index]
-            read = Span(source.cache.memory, source.walk(move.src))
-            written = Span(target.cache.memory, target.walk(move.dst))
-            copy(read, written, self.context.staging, self._check)
+            self.context.paths.copy(source.runs(move.src), target.runs(move.dst), self._check)
         except Exception as raised:
             error = typed(raised)
         with self.context.lock:

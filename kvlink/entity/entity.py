@@ -4,12 +4,13 @@ import contextlib
 import math
 from typing import TypeVar
 
-from kvlink import errors, fsm, protocol
+from kvlink import errors, fsm
 from kvlink.entity.context import Context
 from kvlink.errors import InvalidRequestError, KVLinkError, LinkError
 from kvlink.fsm import Event, State
-from kvlink.protocol import Message, Refusal
-from kvlink.transport.channel import Channel, encoded
+from kvlink.runtime.channel import Channel, encoded
+from kvlink.wire import peer as protocol
+from kvlink.wire.peer import Message, Refusal
 
 M = TypeVar("M", bound=Message)
 

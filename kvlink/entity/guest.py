@@ -9,8 +9,8 @@ from kvlink.cache.keys import Expect
 from kvlink.entity.peer import Peer
 from kvlink.entity.stats import Stats
 from kvlink.errors import BusyError, DeadlineError, KVLinkError, LinkError
-from kvlink.protocol import Stripe
-from kvlink.transport.channel import Channel
+from kvlink.runtime.channel import Channel
+from kvlink.wire.peer import Stripe
 
 _LATE_STRIPES_S = 10.0  # a failed transfer is remembered this long, to refuse the rest of it
 _ABANDON_S = 1.5

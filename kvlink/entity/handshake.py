@@ -9,11 +9,12 @@ import secrets
 import ssl
 from collections.abc import Callable
 
-from kvlink import address, errors, protocol
+from kvlink import address, errors
 from kvlink.entity.entity import Entity, M, unexpected
 from kvlink.errors import AuthError, IncompatibleError, KVLinkError, LinkError
 from kvlink.fsm import Event, State
-from kvlink.protocol import (
+from kvlink.wire import peer as protocol
+from kvlink.wire.peer import (
     Challenge,
     Done,
     Hello,

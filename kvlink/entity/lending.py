@@ -10,7 +10,7 @@ from kvlink.entity.context import Context
 from kvlink.entity.entity import Entity
 from kvlink.entity.peer import Peer
 from kvlink.errors import BusyError, InvalidRequestError, NotFoundError
-from kvlink.protocol import Borrow, Lent
+from kvlink.wire.peer import Borrow, Lent
 
 FILL_S = 60.0
 LIFE_S = 600.0
@@ -39,7 +39,7 @@ def lend(entity: Entity, peer: Peer, request: Borrow) -> Lent:
     try:
         memory = scratch.allocate(cache_id, request.layout)
         with context.lock:
-            cache = context.caches.add(cache_id, request.layout, memory, TAG)
+            cache = context.caches.add(Cache(cache_id, request.layout, memory, TAG, owner=True))
             _watch(context, peer, cache, context.now() + LIFE_S)
     except BaseException:
         with context.lock:
@@ -55,5 +55,6 @@ def _watch(context: Context, peer: Peer, cache: Cache, until: float) -> None:
     if peer.error is None and context.now() < until:
         context.after(_LOOK_S, lambda: _watch(context, peer, cache, until))
     else:
-        context.caches.free(cache.id, gone)
+        context.caches.free(cache)
+        cache.gone.then(gone)
         cache.revoke_all(NotFoundError("the bench's scratch cache has expired"))

@@ -14,8 +14,8 @@ from kvlink.entity.entity import Entity
 from kvlink.entity.peer import Peer
 from kvlink.entity.stats import Stats
 from kvlink.errors import KVLinkError, LinkError, typed
-from kvlink.protocol import Identity
-from kvlink.timers import Timer
+from kvlink.runtime.timers import Timer
+from kvlink.wire.peer import Identity
 
 log = logging.getLogger("kvlink")
 

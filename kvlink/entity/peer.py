@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from kvlink.entity.context import Context
 from kvlink.entity.entity import Entity
 from kvlink.errors import KVLinkError, LinkError
-from kvlink.protocol import Identity, Layout
 from kvlink.settings import ROLES
-from kvlink.transport.local import PeerMemory
+from kvlink.transport import Route
+from kvlink.wire.peer import Identity, Layout
 
 _WORD = struct.Struct("<Q")
 _VALUE_BITS = 56
@@ -39,11 +39,7 @@ class Peer:
         self.identity = Identity("", "", "", "")
         self.entities: dict[Entity, None] = {}
         self.pulse: Entity | None = None
-        self.transport, self.why = "tcp", ""
-        self.memory: PeerMemory | None = None
-        self.fabrics: dict[str, set[str]] = {}  # those agreed, with its servers that we have read
-        self.our_ways: tuple[str, ...] = ()  # in which we read its memory
-        self.its_ways: tuple[str, ...] = ()
+        self.route = Route(context.paths, session)
         self.layouts: dict[tuple[int, str], Layout] = {}  # of its caches, by id and tag
         self.tickets: dict[int, Callable[[], None]] = {}
         self.watched: set[tuple[str, int]] = set()  # our keys that it waits on, with its tickets
@@ -129,8 +125,7 @@ class Peer:
         if now - self._heard > self._patience_s:
             self.lose(LinkError(f"{self.address} has been silent for {now - self._heard:.1f} s"))
         self.say(Word.beat, int(interval_s * 1000))
-        if self.memory is not None:
-            self.memory.forget_freed()
+        self.route.tick()
 
     def lose(self, error: KVLinkError, *, bye: bool = False) -> None:
         if self.error is not None:
@@ -140,19 +135,27 @@ class Peer:
                 self.say(Word.bye)
             with contextlib.suppress(KVLinkError):  # unread words would turn the close to a reset
                 self.pulse.channel.receive_now()
-        self.error, self.pulse, self.memory = error, None, None
+        self.error, self.pulse = error, None
         for entity in list(self.entities):
             entity.stop(error)
-        if self.fabrics:
-            self.context.runtime.spawn(self._leave_fabrics)
+        self._close_route()
         on_lost, self.on_lost, self.on_ended = self.on_lost, None, None
         if on_lost is not None:
             on_lost(error)
 
-    def _leave_fabrics(self) -> None:
-        for name, servers in list(self.fabrics.items()):
-            for server in list(servers):
-                self.context.fabrics.opened[name].forget(server)
+    @property
+    def transport(self) -> str:
+        return self.route.transport
+
+    @property
+    def why(self) -> str:
+        return self.route.why
+
+    def _close_route(self) -> None:
+        if self.entities:
+            self.context.after(0.01, self._close_route)
+        else:
+            self.context.runtime.spawn(self.route.close)
 
     def status(self) -> dict[str, Any]:
         return {

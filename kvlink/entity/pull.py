@@ -13,8 +13,8 @@ from kvlink.entity.remote import Leg, Remote
 from kvlink.entity.transfer import require_pairs
 from kvlink.errors import DeadlineError, KVLinkError, LinkError, NotFoundError
 from kvlink.fsm import Event
-from kvlink.protocol import Consume, Data, Describe, Described, Done, Read
-from kvlink.values import Place
+from kvlink.types import Region
+from kvlink.wire.peer import Consume, Data, Describe, Described, Done, Read
 
 _WHY_S = 0.5
 
@@ -24,7 +24,7 @@ class Pull(Remote):
     writes = False
 
     def begin(
-        self, find: FindLinks, sources: Sequence[Place], targets: Sequence[Place], consume: bool
+        self, find: FindLinks, sources: Sequence[Region], targets: Sequence[Region], consume: bool
     ) -> None:
         require_pairs(sources, targets)
         self._consume = consume
@@ -33,7 +33,7 @@ class Pull(Remote):
     def plan(self) -> None:
         for index, side in enumerate(self.sides):
             sources = tuple(self.extent(leg, index) for leg in self.legs)
-            plan = plans.gather(sources, side.window.extent)
+            plan = plans.gather(sources, side.extent)
             side.check(plan.dst_tokens, written=True)
             self.check_theirs(self.legs[0], index, plan.src_tokens)
             self.coverage.need(side.cache.layout, plan.dst_layers, plan.dst_tokens)
@@ -58,11 +58,12 @@ class Pull(Remote):
         self, leg: Leg, index: int, move: plans.Move, bulk: bool, entity: Entity, peer: Peer
     ) -> str:
         entity.step(Event.request)
-        entity.send(Read(self.stripe(leg, index, move.src), peer.our_ways if bulk else ()))
+        paths = peer.route.readable(self.sides[index].cache.memory) if bulk else ()
+        entity.send(Read(self.stripe(leg, index, move.src), paths))
         entity.step(Event.wait)
         side = self.sides[index]
-        walk = side.walk(move.dst)  # while the peer works out its own
-        path = flow.take(entity, peer, side, walk, entity.receive(Data), entity.channel.check)
+        walk = side.runs(move.dst)  # while the peer works out its own
+        path = flow.take(entity, peer, walk, entity.receive(Data), entity.channel.check)
         entity.step(Event.done)
         return path
 

@@ -13,8 +13,8 @@ from kvlink.entity.remote import Leg, Remote
 from kvlink.entity.transfer import require_pairs
 from kvlink.errors import BusyError, IncompatibleError, InvalidRequestError, KVLinkError, LinkError
 from kvlink.fsm import Event
-from kvlink.protocol import Abandon, Described, Done, Fence, Landed, Piece, Refusal, Write
-from kvlink.values import Place, Span
+from kvlink.types import Region, TokenRange
+from kvlink.wire.peer import Abandon, Claim, Described, Done, Fence, Landed, Refusal, Write
 
 _FENCE_AGAIN_S = 0.005
 _HANG_UP_S = 1.25  # longer than a server outwaits our deadline
@@ -27,13 +27,13 @@ class Push(Remote):
     _stopped_by: float | None = None
 
     def begin(
-        self, find: FindLinks, sources: Sequence[Place], targets: Sequence[Place], meta: bytes
+        self, find: FindLinks, sources: Sequence[Region], targets: Sequence[Region], meta: bytes
     ) -> None:
         require_pairs(sources, targets)
         self.context.keys.check_meta(meta)
         self.meta = meta
-        self._spans: dict[tuple[Leg, int], Span] = {}
-        self._shares: dict[Leg, list[Piece]] = {}
+        self._spans: dict[tuple[Leg, int], TokenRange] = {}
+        self._shares: dict[Leg, list[Claim]] = {}
         self.connect(find, sources, targets)
 
     def known(self, leg: Leg) -> bool:
@@ -45,7 +45,7 @@ class Push(Remote):
 
     def _idle(self, last: Described, index: int) -> bool:
         """Of an expect that has ended, only the layout says anything about this request."""
-        source, remapped = self.sides[index].window.extent, self.places[index].layers is not None
+        source, remapped = self.sides[index].extent, self.places[index].layers is not None
         if plans.is_empty(source):
             return True
         try:
@@ -56,28 +56,28 @@ class Push(Remote):
             return False
 
     def _share(self, leg: Leg, index: int) -> plans.Plan:
-        source = self.sides[index].window.extent
+        source = self.sides[index].extent
         return plans.share(source, self.extent(leg, index), self.key is not None)
 
     def plan(self) -> None:
         legs = [leg for leg in self.legs if leg.described and leg.described.live]
         for index, side in enumerate(self.sides):
-            self.coverage.need(side.cache.layout, side.window.extent.held_layers, (0, 0))
+            self.coverage.need(side.cache.layout, side.extent.held_layers, (0, 0))
             for leg in legs:
                 plan = self._share(leg, index)
-                side.window.check(plan.src_tokens, written=False)
+                side.check(plan.src_tokens, written=False)
                 self.check_theirs(leg, index, plan.dst_tokens)
                 self._spans[leg, index] = plan.dst_tokens
                 for move in plan.moves:
                     self.assign(leg, index, move)
                     self.coverage.need_cut(move.src)
-                    piece = Piece(None if self.key else self.places[index], index, move.dst)
+                    piece = Claim(None if self.key else self.places[index], index, move.dst)
                     self._shares.setdefault(leg, []).append(piece)
                 if index == 0:
                     self.count_tokens(side, plan.src_tokens)
             told = [leg for leg in self.legs if leg.described and leg.described.extents]
-            if not plans.is_empty(side.window.extent):
-                plans.require_a_taker(side.window.extent, [self.extent(at, index) for at in told])
+            if not plans.is_empty(side.extent):
+                plans.require_a_taker(side.extent, [self.extent(at, index) for at in told])
         self.coverage.seal()
 
     def ready(self, leg: Leg) -> set[int] | None:
@@ -88,16 +88,15 @@ class Push(Remote):
     ) -> str:
         side, stripe = self.sides[index], self.stripe(leg, index, move.dst)
         tokens = self._spans[leg, index] if stripe.place.tokens is None else None
-        walk, ways = side.walk(move.src), peer.its_ways if bulk else ()
+        walk, ways = side.runs(move.src), peer.route.theirs if bulk else ()
         told = leg.landed_bytes or move.nbytes == leg.total_bytes
         pieces = () if told else self._shares[leg]
-        share = tuple(Piece(None, index, p.cut) if p.index == index else p for p in pieces)
+        share = tuple(Claim(None, index, p.cut) if p.index == index else p for p in pieces)
         entity.step(Event.request)
         try:
             confirm = flow.give(
                 entity,
-                side,
-                move.src,
+                peer,
                 walk,
                 ways,
                 lambda data: Write(stripe, data, tokens, self.meta, share),

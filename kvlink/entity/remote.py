@@ -5,20 +5,19 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvlink.cache import window as windows
+from kvlink.cache import region as regions
 from kvlink.cache.overlaps import require_apart
 from kvlink.cache.plan import Move
+from kvlink.cache.region import by_id
 from kvlink.entity.entity import Entity
 from kvlink.entity.link import Job, Lane, Link
 from kvlink.entity.operation import FindLinks
 from kvlink.entity.peer import Peer, Word
 from kvlink.entity.transfer import Task, Transfer
 from kvlink.errors import BusyError, InvalidRequestError, KVLinkError, LinkError
-from kvlink.protocol import Cut, Describe, Described, Extent, Stripe
-from kvlink.values import Place, Span
+from kvlink.types import MAX_BLOCKS, Region, TokenRange
+from kvlink.wire.peer import Describe, Described, Extent, Slice, Stripe
 
-_JOB_BYTES = 32 << 20  # a socket stripe is cut again above this, so that layers land in order
-_JOBS_A_STRIPE = 4
 _REMEMBERED_LAYOUTS = 1024
 
 
@@ -32,7 +31,6 @@ class Leg:
     ticket: int = 0
     asking: bool = False
     stale: bool = False  # the key changed while we were asking
-    by_id: Sequence[windows.Window] = ()  # of caches named by id
     waiting: list[Task] = field(default_factory=list)  # for their layers to be ready
     stripes: deque[tuple[int, Move, Lane]] = field(default_factory=deque)
     running: int = 0
@@ -46,7 +44,7 @@ class Remote(Transfer):
     legs: Sequence[Leg] = ()
     planned = False
 
-    def connect(self, find: FindLinks, ours: Sequence[Place], theirs: Sequence[Place]) -> None:
+    def connect(self, find: FindLinks, ours: Sequence[Region], theirs: Sequence[Region]) -> None:
         context, target = self.context, theirs[0].target
         self.id, self.places = context.new_id(), tuple(theirs)
         self.key = target if isinstance(target, str) else None
@@ -72,7 +70,7 @@ class Remote(Transfer):
         elif len(links) > 1:
             raise InvalidRequestError("a cache id names one peer's cache: use a key for a group")
         for place in self.places:
-            windows.block_table(place.blocks or b"", settings.max_region_blocks)
+            regions.block_table(place.table or b"", settings.max_region_blocks)
         for link in links:
             if link.transfers >= settings.max_queued_transfers:
                 raise BusyError(
@@ -90,14 +88,14 @@ class Remote(Transfer):
             layout = peer.layouts.get((int(place.target), tag))
             if layout is None:
                 return False
-            found.append(windows.by_id(layout, place, self.context.settings.max_region_blocks))
-        leg.peer, leg.by_id = peer, found
-        leg.described = Described(tuple(window.extent for window in found))
+            found.append(regions.extent_of(layout, place))
+        leg.peer = peer
+        leg.described = Described(tuple(found))
         return True
 
     def _describe(self, leg: Leg) -> None:
         leg.asking, leg.stale, leg.ticket = True, False, leg.ticket or self.context.new_id()
-        places = self.places if self.key else tuple(Place(p.target) for p in self.places)
+        places = self.places if self.key else tuple(Region(p.target) for p in self.places)
         serial = leg.described.serial if leg.described else 0
         request = Describe(
             places, self.tags, self.writes, serial, leg.ticket, self.left_s(), self.traceparent
@@ -160,7 +158,7 @@ class Remote(Transfer):
     def _require_apart_from_self(self, index: int, move: Move) -> None:
         context, place = self.context, self.places[index]
         if self.key is None:
-            theirs = context.caches.side(place)
+            theirs = by_id(context.caches, place)
         else:
             theirs = context.keys.side(context.keys.get(self.key), index, place)
         ours = self.sides[index]
@@ -170,10 +168,12 @@ class Remote(Transfer):
     def broke(self, leg: Leg, error: KVLinkError) -> None:
         self.fail(error)
 
-    def check_theirs(self, leg: Leg, index: int, tokens: Span) -> None:
+    def check_theirs(self, leg: Leg, index: int, tokens: TokenRange) -> None:
         """Each stripe is checked by the peer too, but none may move if another would be refused."""
-        if leg.by_id:
-            leg.by_id[index].check(tokens, written=self.writes)
+        if isinstance(cache_id := self.places[index].target, int):
+            table = regions.block_table(self.places[index].table or b"", MAX_BLOCKS)
+            layout = self.extent(leg, index).layout
+            regions.check_blocks(cache_id, layout, table, tokens, written=self.writes)
 
     def advance(self) -> None:
         if not self.planned:
@@ -220,12 +220,12 @@ class Remote(Transfer):
             if move.nbytes <= self.context.settings.small_bytes:
                 leg.stripes.append((index, move, "small"))
                 continue
-            count = self.context.settings.stripes
-            if leg.peer is not None and leg.peer.transport == "tcp":
-                count *= max(1, min(_JOBS_A_STRIPE, move.nbytes // (count * _JOB_BYTES)))
+            assert leg.peer is not None
+            memory = self.sides[index].cache.memory
+            count = leg.peer.route.stripes(move.nbytes, memory, sending=self.writes)
             leg.stripes += [(index, stripe, "bulk") for stripe in move.split(count)]
 
-    def stripe(self, leg: Leg, index: int, cut: Cut) -> Stripe:
+    def stripe(self, leg: Leg, index: int, cut: Slice) -> Stripe:
         assert leg.described is not None
         place, serial, tag = self.places[index], leg.described.serial, self.tags[index]
         return Stripe(

@@ -20,8 +20,8 @@ from kvlink.errors import (
     typed,
 )
 from kvlink.fsm import Event, State
-from kvlink.protocol import Hello, Refusal
-from kvlink.transport.channel import Channel
+from kvlink.runtime.channel import Channel
+from kvlink.wire.peer import Hello, Refusal
 
 log = logging.getLogger("kvlink")
 

@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from kvlink import errors
 from kvlink.cache.holds import Held, Hold
 from kvlink.cache.keys import Expect, Key, Lease
-from kvlink.cache.manager import Side
 from kvlink.cache.overlaps import require_apart
-from kvlink.cache.walk import Walk
+from kvlink.cache.region import LocalRegion, by_id
+from kvlink.cache.runs import Runs
 from kvlink.entity import choice, flow, lending
 from kvlink.entity.context import Context
 from kvlink.entity.entity import Entity
 from kvlink.entity.guest import Guest, Tally
 from kvlink.entity.peer import Peer, Word
-from kvlink.errors import BusyError, InvalidRequestError, KVLinkError, typed
+from kvlink.errors import BusyError, InvalidRequestError, KVLinkError, NoBuffersError, typed
 from kvlink.fsm import Event
-from kvlink.protocol import (
+from kvlink.wire.peer import (
     Abandon,
     Borrow,
     Choose,
+    Claim,
     Confirm,
     Consume,
     Describe,
@@ -28,7 +29,6 @@ from kvlink.protocol import (
     Fence,
     Landed,
     Message,
-    Piece,
     Ping,
     Pong,
     Read,
@@ -40,7 +40,6 @@ from kvlink.protocol import (
     Stripe,
     Write,
 )
-from kvlink.transport.staging import lacked_slot
 
 _WATCH_S = 10.0  # then an asker that still waits asks again, so one that has gone costs nothing
 _MAX_WATCHED = 1 << 16  # by one peer
@@ -144,7 +143,7 @@ def _describe(context: Context, peer: Peer, request: Describe) -> Described:
         ready = tuple(key.gate.layers or ())
         _watch(context, peer, name, request.ticket)
     meta = b"" if request.write else key.meta
-    extents = tuple(side.window.extent for side in sides)
+    extents = tuple(side.extent for side in sides)
     return Described(extents, key.serial, meta, ready, True, key.traceparent)
 
 
@@ -169,7 +168,7 @@ class _Access:
         self._tally: Tally | None = None
         self._key: Key | None = None
 
-    def _open(self, *, written: bool) -> tuple[Side, Walk]:
+    def _open(self, *, written: bool) -> tuple[LocalRegion, Runs]:
         context, stripe, name = self._context, self._stripe, self._stripe.place.target
         held: Held
         with context.lock:
@@ -179,7 +178,7 @@ class _Access:
             if isinstance(name, int):
                 if not self._tally.caches:  # a transfer by id begins with its first stripe
                     context.admission.require_open()
-                side = context.caches.side(stripe.place)
+                side = by_id(context.caches, stripe.place)
                 held = side.cache
             else:
                 find = context.keys.expect if written else context.keys.lease
@@ -211,19 +210,17 @@ class _Access:
     def read(self, request: Read) -> None:
         entity = self._entity
         try:
-            side, walk = self._open(written=False)
+            _, walk = self._open(written=False)
         except Exception as error:
             self._failed(typed(error))
             _refuse(entity, typed(error))
             return
         try:
             entity.step(Event.accept)
-            confirm = flow.give(
-                entity, side, self._stripe.cut, walk, request.ways, lambda data: data
-            )
+            confirm = flow.give(entity, self._guest.peer, walk, request.paths, lambda data: data)
         except Exception as error:
             self._failed(typed(error))
-            if not lacked_slot(error):
+            if not isinstance(error, NoBuffersError):
                 raise
             with self._context.lock:
                 self._context.count(typed(error))
@@ -238,7 +235,7 @@ class _Access:
     def write(self, request: Write) -> None:
         entity, stripe = self._entity, self._stripe
         try:
-            side, walk = self._open(written=True)
+            _, walk = self._open(written=True)
             self._claim(request, walk)
         except Exception as error:
             self._refuse_write(request, typed(error))
@@ -247,13 +244,13 @@ class _Access:
             check = entity.channel.check_peer  # a push that was given up must not go on landing
             check()
             with entity.channel.landing():
-                path = flow.take(entity, self._guest.peer, side, walk, request.data, check)
+                path = flow.take(entity, self._guest.peer, walk, request.data, check)
         except Exception as error:
-            if lacked_slot(error):
+            if isinstance(error, NoBuffersError):
                 self._refuse_write(request, typed(error))
                 return
             self._failed(typed(error))
-            if not flow.damaged(error):
+            if not isinstance(error, flow.DamagedError):
                 raise
             _refuse(entity, typed(error))
             return
@@ -276,7 +273,7 @@ class _Access:
                 self._entity.receive(Confirm)
         _refuse(self._entity, error)
 
-    def _claim(self, request: Write, walk: Walk) -> None:
+    def _claim(self, request: Write, walk: Runs) -> None:
         if request.data.nbytes != walk.nbytes:
             raise InvalidRequestError(
                 f"sizes differ: {request.data.nbytes} bytes pushed, {walk.nbytes} planned"
@@ -284,7 +281,7 @@ class _Access:
         context, stripe, tally = self._context, self._stripe, self._tally
         assert tally is not None
         with context.lock:
-            own = Piece(None, stripe.index, stripe.cut)
+            own = Claim(None, stripe.index, stripe.cut)
             share = () if tally.admitted else request.share or (own,)
             if isinstance(key := self._key, Expect):
                 context.keys.check_meta(request.meta)
@@ -295,10 +292,10 @@ class _Access:
                 self._require_apart(share)
             tally.admitted = True
 
-    def _require_apart(self, share: Sequence[Piece]) -> None:
+    def _require_apart(self, share: Sequence[Claim]) -> None:
         """Only we can tell, because two of our caches may alias each other."""
         caches, own = self._context.caches, self._stripe.place
-        uses = [(piece.index, caches.side(piece.place or own), piece.cut) for piece in share]
+        uses = [(piece.index, by_id(caches, piece.place or own), piece.cut) for piece in share]
         for _, side, cut in uses:
             side.admit(cut, written=True)
         require_apart(uses)

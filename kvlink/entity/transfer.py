@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from kvlink.cache.coverage import Coverage, Gate
-from kvlink.cache.manager import Side
 from kvlink.cache.plan import Move
-from kvlink.cache.stopwatch import Stopwatch
+from kvlink.cache.progress import Coverage, Gate, Stopwatch
+from kvlink.cache.region import LocalRegion, by_id
 from kvlink.entity.context import Context
 from kvlink.entity.operation import Operation, Reply
 from kvlink.errors import InvalidRequestError, KVLinkError
-from kvlink.values import Place, Span, TransferResult
+from kvlink.types import Region, TokenRange, TransferResult
 
 Task = tuple[int, Move]  # with the index of its region
 
@@ -28,12 +27,12 @@ class Transfer(Operation):
         self.paths: set[str] = set()
         self.stopwatch = Stopwatch()
 
-    def hold(self, places: Sequence[Place]) -> list[Side]:
-        sides = [self.context.caches.side(place) for place in places]
+    def hold(self, places: Sequence[Region]) -> list[LocalRegion]:
+        sides = [by_id(self.context.caches, place) for place in places]
         self.holds += [side.cache.hold(self.fail) for side in sides]
         return sides
 
-    def count_tokens(self, side: Side, span: Span) -> None:
+    def count_tokens(self, side: LocalRegion, span: TokenRange) -> None:
         self.tokens = None if side.cache.layout.block_size is None else span[1] - span[0]
 
     def open(self, layers: Iterable[int] | None) -> None:
@@ -61,7 +60,7 @@ class Transfer(Operation):
         self.context.observer.transfer_ended(self, error)
 
 
-def require_pairs(sources: Sequence[Place], targets: Sequence[Place]) -> None:
+def require_pairs(sources: Sequence[Region], targets: Sequence[Region]) -> None:
     if not sources or len(sources) != len(targets):
         raise InvalidRequestError(
             f"regions pair by position, but there are {len(sources)} sources "

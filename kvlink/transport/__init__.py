@@ -1,1 +1,7 @@
-"""Moves the bytes of a walk: over a socket, out of another process, or within this one."""
+"""Moving KV between two daemons, or within one. It knows no keys, and may block in any call."""
+
+from kvlink.transport.base import Check, Sending
+from kvlink.transport.paths import TRANSPORTS, Paths, require_known
+from kvlink.transport.route import Route
+
+__all__ = ["TRANSPORTS", "Check", "Paths", "Route", "Sending", "require_known"]

@@ -1,19 +1,24 @@
 """KV over a socket: straight between it and the tensors, unless the runs are short.
 
-TLS and the checksum also go through a buffer. Both calls return the digest, empty without one.
+TLS and the checksum also go through a buffer.
 """
 
-from collections.abc import Callable
+import contextlib
 
 import xxhash
 
-from kvlink.cache.walk import Batch
-from kvlink.transport.channel import Channel
-from kvlink.transport.staging import Buffer, End, Span, Staging, Wait, relay
+from kvlink.cache.memory import Memory
+from kvlink.cache.runs import Batch, Runs
+from kvlink.runtime.channel import Channel
+from kvlink.transport.base import Check, Evidence, Path, Reader, Sending, Trial
+from kvlink.transport.copy.staging import Buffer, End, Staging, Wait, relay
+from kvlink.wire.peer import Offer
 
 # Below these run lengths, a copy through a buffer is faster than the kernel's work per iovec.
 _SEND_RUN_BYTES = 1024
 _RECEIVE_RUN_BYTES = 256
+_STRIPE_BYTES = 32 << 20  # above this a connection takes several, so that layers land in order
+_MOST_TURNS = 4
 
 
 class _Wire(End):
@@ -38,27 +43,59 @@ class _Wire(End):
         return None
 
 
-def _straight(channel: Channel, span: Span, run_bytes: int) -> bool:
+def _straight(channel: Channel, runs: Runs, run_bytes: int) -> bool:
     plain = channel.vectored and not channel.checksum
-    return plain and span.memory.on_host and span.walk.mean_run >= run_bytes
+    return plain and runs.memory.on_host and runs.mean_run >= run_bytes
 
 
-def send(channel: Channel, source: Span, staging: Staging, announce: Callable[[], None]) -> bytes:
-    """`announce` sends the header. A receiver takes a buffer only after it, when bytes follow."""
-    if _straight(channel, source, _SEND_RUN_BYTES):
-        announce()
-        channel.send_runs(source.walk.vectors(), source.walk.nbytes)
+class _Straight(Sending):
+    def __init__(self, source: Runs) -> None:
+        super().__init__(None)
+        self._source = source
+
+    def write(self, channel: Channel) -> bytes:
+        channel.send_runs(self._source.vectors(), self._source.nbytes)
         return b""
-    with staging.sending.slot(channel.check, source) as slot:
-        announce()
-        relay(slot.end(source), wire := _Wire(channel), slot.buffer, channel.check)
-    return wire.digest()
 
 
-def receive(channel: Channel, target: Span, staging: Staging) -> bytes:
-    if _straight(channel, target, _RECEIVE_RUN_BYTES):
-        channel.receive_runs(target.walk.vectors(), target.walk.nbytes)
-        return b""
-    with staging.receiving.slot(channel.check, target) as slot:
-        relay(wire := _Wire(channel), slot.end(target), slot.buffer, channel.check)
-    return wire.digest()
+class _Staged(Sending):
+    """It takes its buffers before the header goes out, since a receiver takes its own after."""
+
+    def __init__(self, source: Runs, channel: Channel, staging: Staging) -> None:
+        super().__init__(None)
+        self._source, self._taken = source, contextlib.ExitStack()
+        self._slot = self._taken.enter_context(staging.sending.slot(channel.check, source))
+
+    def write(self, channel: Channel) -> bytes:
+        slot = self._slot
+        relay(slot.end(self._source), wire := _Wire(channel), slot.buffer, channel.check)
+        return wire.digest()
+
+    def close(self, *, abandoned: bool) -> None:
+        self._taken.close()
+
+
+class SocketPath(Path, Reader):
+    name, transport = "socket", "tcp"
+
+    def __init__(self, staging: Staging) -> None:
+        self._staging = staging
+
+    def prove(self, trial: Trial, theirs: Evidence) -> Reader:
+        return self
+
+    def stripes(self, nbytes: int, memory: Memory, connections: int) -> int:
+        return connections * max(1, min(_MOST_TURNS, nbytes // (connections * _STRIPE_BYTES)))
+
+    def send(self, source: Runs, channel: Channel) -> Sending:
+        if _straight(channel, source, _SEND_RUN_BYTES):
+            return _Straight(source)
+        return _Staged(source, channel, self._staging)
+
+    def read(self, offer: Offer | None, target: Runs, channel: Channel, check: Check) -> bytes:
+        if _straight(channel, target, _RECEIVE_RUN_BYTES):
+            channel.receive_runs(target.vectors(), target.nbytes)
+            return b""
+        with self._staging.receiving.slot(channel.check, target) as slot:
+            relay(wire := _Wire(channel), slot.end(target), slot.buffer, channel.check)
+        return wire.digest()

@@ -12,8 +12,8 @@ from kvlink.errors import (
     InvalidRequestError,
     NotFoundError,
 )
-from kvlink.protocol import Consume
-from kvlink.values import Shard
+from kvlink.types import Shard
+from kvlink.wire.peer import Consume
 from tests.support.kv import PAGED, Spec
 from tests.support.offline import Offline, named
 
@@ -34,7 +34,7 @@ class World(Offline):
 
     def plan(self, key, tokens=None, *, spec=PAGED, layers=None, to=None):
         """What a sender plans from the expect as it is now."""
-        into = self.keys.side(key, 0, named(key.name, tokens=to)).window.extent
+        into = self.keys.side(key, 0, named(key.name, tokens=to)).extent
         plan = plans.share(self.extent(spec, [0, 1, 2, 3], tokens, layers), into, True)
         return plan.moves[0].dst, plan.dst_tokens if to is None else None
 
@@ -173,7 +173,7 @@ def test_a_reader_may_name_only_what_was_published(world):
     key = world.key(Lease, [4, 2, 7], 20)
 
     def held(blocks):
-        return world.keys.side(key, 0, named("k", blocks)).window.extent.held_tokens
+        return world.keys.side(key, 0, named("k", blocks)).extent.held_tokens
 
     assert (held(None), held([2, 4]), held([2, 7])) == ((0, 20), (0, 16), (0, 12))
     with pytest.raises(InvalidRequestError, match="block 3 is outside key 'k'"):

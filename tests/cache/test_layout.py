@@ -3,7 +3,7 @@ import torch
 
 from kvlink.cache import layout as layouts
 from kvlink.errors import InvalidRequestError
-from kvlink.values import Shard
+from kvlink.types import Shard
 from tests.support.offline import form
 
 NHD = "kv block token head dim"

@@ -8,8 +8,8 @@ import torch
 from kvlink.cache import plan as plans
 from kvlink.cache.layout import Form, describe
 from kvlink.errors import IncompatibleError, InvalidRequestError
-from kvlink.protocol import Extent
-from kvlink.values import Shard
+from kvlink.types import Shard
+from kvlink.wire.peer import Extent
 from tests.support.kv import CONTIGUOUS, PAGED, Spec
 from tests.support.offline import Offline, carry
 
@@ -39,7 +39,7 @@ both_ways = pytest.mark.parametrize("planner", [gather, share])
 
 
 def run(planner, src, dst, stripes=1):
-    plan = planner(src.window.extent, dst.window.extent)
+    plan = planner(src.extent, dst.extent)
     for move in plan.moves:
         for stripe in move.split(stripes):
             carry(stripe, src, dst)
@@ -186,7 +186,7 @@ def test_a_gather_takes_each_head_from_the_rank_that_holds_it(world):
     ranks = [world.add(rank(Spec(heads=3), i, 2)).fill() for i in range(2)]
     dst = world.add(rank(Spec(heads=2), 1, 3)).poison()
     sides, into = [world.side(kv, [3, 1]) for kv in ranks], world.side(dst, [0, 2])
-    for move in plans.gather(tuple(s.window.extent for s in sides), into.window.extent).moves:
+    for move in plans.gather(tuple(s.extent for s in sides), into.extent).moves:
         carry(move, sides[move.peer], into)
     for kv in ranks:
         assert dst.receives(kv, [3, 1], [0, 2])

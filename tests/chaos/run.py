@@ -5,7 +5,7 @@ import random
 import sys
 import time
 
-from kvlink.workers import IDLE_S
+from kvlink.runtime.workers import IDLE_S
 from tests.chaos import faults, network
 from tests.chaos.engine import CLIENTS, STUCK_S
 from tests.chaos.fleet import Fleet

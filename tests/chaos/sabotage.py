@@ -8,7 +8,7 @@ from kvlink.cache.keys import Keys
 from kvlink.cache.manager import CacheManager
 from kvlink.daemon.session import Session
 from kvlink.errors import CancelledError
-from kvlink.values import TransferResult
+from kvlink.types import TransferResult
 
 
 def _wrap(owner, name, wrapper):
@@ -21,9 +21,8 @@ def early_release():
 
     def lease(real, *args):
         key = real(*args)
-        if on_end := key.on_end:
-            key.on_end = None
-            on_end()
+        on_end, key.on_end = key.on_end, lambda: None
+        on_end()
         return key
 
     _wrap(Keys, "lease", lease)

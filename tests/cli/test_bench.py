@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import kvlink
-from kvlink import calls
 from kvlink.cache import layout as layouts
 from kvlink.cache import scratch
 from kvlink.entity import lending
 from kvlink.errors import BusyError, CapacityError, NotFoundError
+from kvlink.wire import control as calls
 from tests.support.nodes import until
 
 SHAPE = ("--layers", 3, "--heads", 3, "--head-size", 5, "--tokens", 100, "--repeats", 2)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvlink
-from kvlink.transport.local import PeerMemory
+from kvlink.transport import Route
 from tests.support import kv
 from tests.support.nodes import WAIT_S, until
 
@@ -141,15 +141,15 @@ def test_a_push_by_id_whose_connection_is_cut_ends_only_after_the_receiver_stops
 ):
     p, d = fleet.node(stripes=1, small_bytes=0), fleet.node()
     src, dst, relay = kv.source(p), kv.poisoned(d), fleet.relay(d.address)
-    link, read = p.link(relay.address, transport="local"), PeerMemory.read
+    link, read = p.link(relay.address, transport="local"), Route.receive
     reading, go_on = threading.Event(), threading.Event()
 
-    def slow(memory, offer, target, staging, check):
+    def slow(route, offer, target, channel, check):
         reading.set()
         go_on.wait(WAIT_S)
-        return read(memory, offer, target, staging, lambda: None)  # past its last check
+        return read(route, offer, target, channel, lambda: None)  # past its last check
 
-    monkeypatch.setattr(PeerMemory, "read", slow)
+    monkeypatch.setattr(Route, "receive", slow)
     push = p.push(link, src.region([0]), dst.remote([1]))
     assert reading.wait(WAIT_S)
     with p._home._context.lock:  # as if something on the way had closed it

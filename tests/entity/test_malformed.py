@@ -7,8 +7,9 @@ import pytest
 import zmq
 
 import kvlink
-from kvlink import address, protocol
-from kvlink.transport.channel import Channel
+from kvlink import address
+from kvlink.runtime.channel import Channel
+from kvlink.wire import peer as protocol
 from tests.support.nodes import WAIT_S, keys, links, until
 
 HEAD = 8  # a frame's mark and length; the body follows, as an array that starts with its tag

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import kvlink
-from kvlink.protocol import Confirm
+from kvlink.wire.peer import Confirm
 from tests.support import kv
 from tests.support.nodes import WAIT_S, assert_settles, keys, until
 from tests.support.phases import withheld

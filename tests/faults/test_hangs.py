@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvlink
-from kvlink import protocol
+from kvlink.wire import peer as protocol
 from tests.support import kv
 from tests.support.nodes import WAIT_S, links, until
 from tests.support.phases import at

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import kvlink
-from kvlink.protocol import Data
+from kvlink.wire.peer import Data
 from tests.support import kv
 from tests.support.nodes import WAIT_S, links, until
 from tests.support.phases import withheld

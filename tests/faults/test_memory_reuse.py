@@ -5,7 +5,7 @@ import time
 import pytest
 
 import kvlink
-from kvlink.protocol import Confirm, Data, Write
+from kvlink.wire.peer import Confirm, Data, Write
 from tests.support import kv
 from tests.support.kv import LARGE
 from tests.support.nodes import WAIT_S, assert_settles, until

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import kvlink
-from kvlink.protocol import Data, Write
+from kvlink.wire.peer import Data, Write
 from tests.support import kv
 from tests.support.kv import LARGE
 from tests.support.nodes import WAIT_S, assert_settles, links, until

@@ -3,7 +3,7 @@
 import pytest
 
 import kvlink
-from kvlink.protocol import Data
+from kvlink.wire.peer import Data
 from tests.support import kv
 from tests.support.nodes import WAIT_S, links
 from tests.support.phases import withheld

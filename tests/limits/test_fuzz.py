@@ -10,10 +10,12 @@ import torch
 import zmq
 
 import kvlink
-from kvlink import address, calls, protocol
+from kvlink import address
 from kvlink.cache import layout as layouts
-from kvlink.transport.channel import Channel
-from kvlink.values import Place
+from kvlink.runtime.channel import Channel
+from kvlink.types import Region
+from kvlink.wire import control as calls
+from kvlink.wire import peer as protocol
 from tests.conftest import LARGE
 from tests.support import kv
 from tests.support.nodes import WAIT_S, until
@@ -200,7 +202,7 @@ def test_wrong_control_calls_get_typed_errors_and_the_daemon_goes_on(fleet, capp
     src, dst, scrap = (kv.source(node, SPEC) for _ in range(3))
     form = layouts.Form.dense("int32", 4, SPEC.shape)
     layout = layouts.describe([form], 2, SPEC.order, None, SPEC.shard)
-    one, two = ((Place(scrap.cache.id, pack_table(n), (0, 8), (0, 1)),) for n in (0, 1))
+    one, two = ((Region(scrap.cache.id, [n], 8, (0, 1)),) for n in (0, 1))
     good = [
         calls.Alias(layout, "", scrap.cache.id, bytes(8) + SPEC.dim.to_bytes(8, "little")),
         calls.Publish("k", one, 0.05, False, b"", False),
@@ -230,10 +232,6 @@ def test_wrong_control_calls_get_typed_errors_and_the_daemon_goes_on(fleet, capp
     dst.verify()
     src.verify()
     assert_only_typed_errors(node)
-
-
-def pack_table(block):
-    return block.to_bytes(8, "little")
 
 
 @pytest.mark.parametrize("answer", [b"", b"\xc1", pack([-2, "hello"])])

@@ -143,7 +143,7 @@ def test_what_a_peer_can_make_us_remember_is_bounded(fleet, monkeypatch):
 
 
 def test_layer_waiters_and_caches_are_bounded(fleet, monkeypatch):
-    monkeypatch.setattr("kvlink.cache.coverage._MAX_WAITERS", 2)
+    monkeypatch.setattr("kvlink.cache.progress._MAX_WAITERS", 2)
     monkeypatch.setattr("kvlink.cache.manager._MAX_CACHES", 2)
     node = fleet.node()
     src, dst = kv.source(node), kv.poisoned(node)

@@ -7,9 +7,9 @@ import threading
 import pytest
 
 import kvlink
-from kvlink import protocol
 from kvlink.daemon.monitoring import logs
-from kvlink.values import Place
+from kvlink.types import Region
+from kvlink.wire import peer as protocol
 from tests.support import kv
 from tests.support.nodes import WAIT_S, until
 
@@ -86,7 +86,7 @@ def test_a_malformed_traceparent_is_refused_by_the_client_and_on_the_wire(fleet,
             call(*arguments, traceparent=bad)
     with pytest.raises(kvlink.InvalidRequestError):
         protocol.decode(
-            protocol.encode(protocol.Describe((Place("k"),), ("",), False, 0, 1, 1, bad))
+            protocol.encode(protocol.Describe((Region("k"),), ("",), False, 0, 1, 1, bad))
         )
 
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from kvlink.cache.stopwatch import Stopwatch
+from kvlink.cache.progress import Stopwatch
 from tests.support import kv
 from tests.support.nodes import WAIT_S, links, until
 

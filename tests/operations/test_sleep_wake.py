@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvlink
-from kvlink.cache import memory
+from kvlink.cache.memory import host as memory
 from tests.support import kv
 from tests.support.nodes import WAIT_S, links
 

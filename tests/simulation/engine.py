@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvlink import calls
 from kvlink.cache import layout as layouts
-from kvlink.cache.memory import Memory
+from kvlink.cache.memory.host import ArrayMemory
 from kvlink.daemon.core import Core
 from kvlink.daemon.session import Session
 from kvlink.errors import KVLinkError
 from kvlink.settings import Settings
-from kvlink.values import Region
+from kvlink.types import Region
+from kvlink.wire import control as calls
 from tests.simulation.machine import Machine
 
 LAYERS, BLOCKS, WORDS = 2, 24, 256
@@ -97,9 +97,11 @@ class Engine:
         self.pool = pool = Pool()
         self.pools.append(pool)
         self.world.memory.append(pool)  # a peer may still read it after we have died
-        bases = np.array([[layer.ctypes.data] for layer in pool.data])
-        call = calls.Register(LAYOUT, "", Memory(bases, [[pool.data]]))
+        offsets = np.arange(LAYERS)[:, None] * pool.data[0].nbytes
+        call = calls.Register(LAYOUT, "", ArrayMemory(pool.data, offsets))
         self.submit(call, on_end=lambda made: setattr(pool, "id", made.cache_id))
+        while pool.id is None:  # the engine waits for it
+            self.machine.threads[-1].switch()
         self.constant = [pool.free.pop() for _ in range(3)]  # for pulls by id
         self.constant_stamp = self.world.stamp()
         pool.write(self.constant, content(self.constant_stamp, 3))
@@ -125,7 +127,7 @@ class Engine:
             pool.writable[blocks] = True
         else:
             pool.write(blocks, content(stamp, count))
-        return (Region(pool.id, blocks)._place,), {"pool": pool, "blocks": blocks}
+        return (Region(pool.id, blocks),), {"pool": pool, "blocks": blocks}
 
     def _answered(self, id, outcome):
         """The daemon catches what its callbacks raise, so a failure is kept for the world."""

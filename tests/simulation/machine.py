@@ -7,8 +7,9 @@ import socket
 from greenlet import getcurrent, greenlet
 
 from kvlink.errors import LinkError
-from kvlink.timers import Timers
-from kvlink.transport.channel import Channel
+from kvlink.runtime.base import Runtime
+from kvlink.runtime.channel import Channel
+from kvlink.runtime.timers import Timers
 
 WINDOW_BYTES = 3000  # small, so that a sender is often caught in mid-stream
 
@@ -33,7 +34,7 @@ class Thread(greenlet):
         return True
 
 
-class Machine:
+class Machine(Runtime):
     """The runtime of one life of a daemon."""
 
     def __init__(self, network, skew_s):

@@ -43,22 +43,17 @@ def test_a_seed_replays_exactly():
 
 
 def lease_ignores_its_readers(patch):
-    def settle(key):
-        if key.outcome is not None and key.on_end is not None:
-            on_end, key.on_end = key.on_end, None
-            on_end()
-
     patch.setattr(Held, "revoke_all", lambda held, reason: None)
-    patch.setattr(Key, "settle", settle)
+    patch.setattr(Key, "when_unheld", lambda key, end: end())
 
 
 def reader_skips_the_confirmation(patch):
     take = flow.take
 
-    def trusting(entity, peer, side, walk, data, check):
+    def trusting(entity, peer, runs, data, check):
         if data.offer is None:
-            return take(entity, peer, side, walk, data, check)
-        path = peer.memory.read(data.offer, flow.Span(side.cache.memory, walk), None, check)
+            return take(entity, peer, runs, data, check)
+        path, _ = peer.route.receive(data.offer, runs, entity.channel, check)
         entity.channel.interrupt(flow.LinkError("not needed any more"))
         return path
 

@@ -5,8 +5,8 @@ import itertools
 import random
 import sys
 
-from kvlink import calls
-from kvlink.values import Place, Region
+from kvlink.types import Region
+from kvlink.wire import control as calls
 from tests.simulation.engine import PEER_TIMEOUT_S, Engine, require
 from tests.simulation.machine import Network
 
@@ -105,7 +105,7 @@ class World:
             with engine.machine.lock:
                 engine.core.close()
                 engine.core.release()
-        self.work(10_000)
+        self.elapse(1)
         require(not self.sockets(), 4, "a connection outlived its daemon")
         require(not any(e.machine.threads for e in self.engines), 7, "a thread never returned")
 
@@ -129,7 +129,7 @@ class World:
     def pull(self, ours, theirs):
         key, consume = self.some_key(theirs), self.rng.random() < 0.7
         if taken := ours.take(KEYS[key]):
-            where = self.peers(theirs), (Place(key),), taken[0]
+            where = self.peers(theirs), (Region(key),), taken[0]
             id = ours.submit(calls.Pull(*where, self.seconds(), consume, False), **taken[1])
             if self.rng.random() < 0.4 and self._catch_reading(theirs, key):
                 if self.rng.random() < 0.5:
@@ -152,7 +152,7 @@ class World:
 
     def pull_by_id(self, ours, theirs):
         if taken := ours.take(3):
-            where = self.peers(theirs), (Region(theirs.pool.id, theirs.constant)._place,), taken[0]
+            where = self.peers(theirs), (Region(theirs.pool.id, theirs.constant),), taken[0]
             call = calls.Pull(*where, self.seconds(), True, False)
             ours.submit(call, stamp=theirs.constant_stamp, **taken[1])
 
@@ -176,7 +176,7 @@ class World:
 
     def _push(self, ours, theirs, stamp, count):
         if taken := ours.take(count, stamp):
-            where, gated = (self.peers(theirs), taken[0], (Place(str(stamp)),)), self.rng.random()
+            where, gated = (self.peers(theirs), taken[0], (Region(str(stamp)),)), self.rng.random()
             ours.submit(calls.Push(*where, self.seconds(), b"%d" % stamp, gated < 0.15), **taken[1])
 
     def cancel(self, ours, _):

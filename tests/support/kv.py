@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kvlink.values import Region, Shard
+from kvlink.types import Region, Shard
 
 POISON = -91  # 0xA5 as a byte; no element of a source has this value
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

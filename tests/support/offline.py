@@ -1,16 +1,17 @@
 """The cache package with no daemon around it, on a clock that jumps."""
 
+import contextlib
 import ctypes
-
-import numpy as np
+import itertools
 
 from kvlink.cache.keys import Keys
 from kvlink.cache.layout import Form, describe
-from kvlink.cache.manager import CacheManager
-from kvlink.cache.memory import Memory
+from kvlink.cache.manager import Cache, CacheManager
+from kvlink.cache.memory.device import TensorMemory
+from kvlink.cache.region import by_id
+from kvlink.runtime.timers import Timers
 from kvlink.settings import Settings
-from kvlink.timers import Timers
-from kvlink.values import Region
+from kvlink.types import Region
 from tests.support.kv import KV, PAGED
 
 
@@ -23,7 +24,9 @@ def form(tensor):
 class Offline:
     def __init__(self, **settings):
         self.now, self.timers = 0.0, Timers(lambda: None)
-        self.manager = CacheManager(Settings(**settings), first_id=7)
+        self.lock, self.forgotten = contextlib.nullcontext(), []
+        self.manager = CacheManager(Settings(**settings), self, self.forgotten.append)
+        self.manager.new_id = itertools.count(7).__next__
         self.keys = Keys(Settings(**settings), self.timers)
 
     def add(self, spec=PAGED, tensors=None):
@@ -31,15 +34,17 @@ class Offline:
         rows = [list(entry) if isinstance(entry, tuple) else [entry] for entry in tensors]
         forms = [form(tensor) for tensor in rows[0]]
         layout = describe(forms, len(rows), spec.axes or spec.order, spec.block_size, spec.shard)
-        bases = np.array([[tensor.data_ptr() for tensor in row] for row in rows])
-        cache = self.manager.add(self.manager.new_id(), layout, Memory(bases, rows), spec.tag)
-        return KV(spec, tensors, cache)
+        cache = Cache(self.manager.new_id(), layout, TensorMemory(rows), spec.tag, owner=False)
+        return KV(spec, tensors, self.manager.add(cache))
+
+    def spawn(self, action):
+        action()
 
     def side(self, kv, *args, **kwargs):
-        return self.manager.side(kv.remote(*args, **kwargs)._place)
+        return by_id(self.manager, kv.remote(*args, **kwargs))
 
     def extent(self, spec, *args, **kwargs):
-        return self.side(self.add(spec), *args, **kwargs).window.extent
+        return self.side(self.add(spec), *args, **kwargs).extent
 
     def jump(self, seconds):
         self.now += seconds
@@ -48,7 +53,7 @@ class Offline:
 
 
 def named(key, *args, **kwargs):
-    return Region(key, *args, **kwargs)._place
+    return Region(key, *args, **kwargs)
 
 
 def runs(walk):

@@ -5,8 +5,8 @@ import socket
 import pytest
 
 import kvlink
-from kvlink import protocol
-from kvlink.transport.channel import Channel
+from kvlink.runtime.channel import Channel
+from kvlink.wire import peer as protocol
 from tests.support import kv
 from tests.support.nodes import WAIT_S
 

@@ -9,7 +9,8 @@ import pytest
 import zmq
 
 import kvlink
-from kvlink import calls, mailbox
+from kvlink.runtime import mailbox
+from kvlink.wire import control as calls
 from tests.support.nodes import WAIT_S
 
 SECRET = "correct-horse-battery"

@@ -12,9 +12,10 @@ import msgspec
 import pytest
 
 import kvlink
-from kvlink import address, protocol
+from kvlink import address
 from kvlink.entity.remote import Remote
-from kvlink.transport.channel import Channel
+from kvlink.runtime.channel import Channel
+from kvlink.wire import peer as protocol
 from tests.support import kv
 from tests.support.nodes import WAIT_S, keys, links, until
 

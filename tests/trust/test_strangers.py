@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from kvlink import address, protocol
+from kvlink import address
 from kvlink.entity import server
+from kvlink.wire import peer as protocol
 from tests.support.nodes import WAIT_S, until
 
 CROWD = 3 * server._MAX_STRANGERS

@@ -11,9 +11,10 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 import kvlink
-from kvlink import address, protocol
+from kvlink import address
 from kvlink.daemon import config
-from kvlink.transport.channel import Channel
+from kvlink.runtime.channel import Channel
+from kvlink.wire import peer as protocol
 from tests.support import kv
 from tests.support.certificates import Authority
 from tests.support.nodes import WAIT_S, links, until

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 import zmq
 
-from kvlink import mailbox
 from kvlink.daemon.endpoint import Endpoint
 from kvlink.entity.context import Context
 from kvlink.errors import InvalidRequestError
+from kvlink.runtime import mailbox
 from kvlink.settings import Settings
 
 JOINED = "subscriber.joined"

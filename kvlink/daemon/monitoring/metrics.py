@@ -78,9 +78,7 @@ class Metrics(Collector):
     def collect(self) -> Iterable[Metric]:
         with self._core.context.lock:  # copies only: the counting is done outside
             keys = list(self._core.context.keys.live.values())
-            caches = [
-                (c.memory.device, c.layout) for c in self._core.context.caches.caches.values()
-            ]
+            caches = [(c.device, c.layout) for c in self._core.context.caches.caches.values()]
             found = list(self._now())
         kinds = Tally(dict.fromkeys(("lease", "prefix", "expect"), 0))
         kinds.update("prefix" if isinstance(k, Lease) and k.keep else k.kind for k in keys)
@@ -119,7 +117,9 @@ class Metrics(Collector):
         queued = sum(link.queued for link in ours)
         yield GaugeMetricFamily("kvlink_running", "Our pulls, pushes and copies now.", running)
         yield GaugeMetricFamily("kvlink_queued", "Exchanges in line for a connection.", queued)
-        yield GaugeMetricFamily("kvlink_staging_bytes", "Staging buffers.", context.staging.nbytes)
+        yield GaugeMetricFamily(
+            "kvlink_staging_bytes", "Staging buffers.", context.paths.staging_bytes
+        )
         yield GaugeMetricFamily("kvlink_healthy", "1 while /healthz says ok.", core.healthy())
 
 

@@ -15,23 +15,21 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from kvlink.cache.memory import Memory
-from kvlink.cache.walk import Batch, Walk
-from kvlink.cache.window import Ints
+from kvlink.cache.memory.host import ArrayMemory
+from kvlink.cache.runs import Batch, Runs
 from kvlink.errors import ClosedError, KVLinkError, LinkError, printable
-from kvlink.protocol import Sample, Ticket
+from kvlink.transport.base import Check
+from kvlink.transport.copy.staging import Buffer, End, Staging, Wait, relay
 from kvlink.transport.fabrics.library import Library, Status
 from kvlink.transport.fabrics.port import Port
-from kvlink.transport.fabrics.runs import Runs, windows
-from kvlink.transport.staging import Buffer, Check, End, Span, Staging, Wait, relay
+from kvlink.transport.fabrics.windows import Cursor, windows
+from kvlink.types import Ints
+from kvlink.wire.peer import Sample, Ticket
 
 SHORTEST_RUN_BYTES = 1024  # each run is a request to the library: the socket wins below
 _GRACE_S = 0.25  # for the window of a read that has been stopped
 _EAGER_S, _PAUSE_S = 0.1, 0.002  # a window that takes longer is polled slowly
 _TOKEN_BYTES = 16
-
-
-def _over(buffer: Buffer) -> Memory:
-    return Memory(np.array([[buffer.ctypes.data]]), [[buffer]])
 
 
 class _Reader(End):
@@ -53,7 +51,7 @@ class Fabric:
         self._current: dict[bool, Port] = {}  # by whether it serves
         self._turns = weakref.WeakValueDictionary[str, threading.Semaphore]()
         self._token = secrets.token_bytes(_TOKEN_BYTES)
-        self._shown = _over(np.array(list(self._token), np.uint8))
+        self._shown = ArrayMemory(np.array(list(self._token), np.uint8))
         self.sample()
 
     @contextlib.contextmanager
@@ -87,7 +85,7 @@ class Fabric:
             return Sample(port.ticket(self._shown), self._shown.bases.item(), self._token)
 
     def try_out(self, sample: Sample, check: Check) -> None:
-        memory = _over(found := np.zeros(_TOKEN_BYTES, np.uint8))
+        memory = ArrayMemory(found := np.zeros(_TOKEN_BYTES, np.uint8))
         window = np.array([[sample.address, found.ctypes.data, _TOKEN_BYTES]])
         try:
             self._read_window(sample.ticket, window, memory, check)
@@ -96,39 +94,28 @@ class Fabric:
         if found.tobytes() != sample.token:
             raise self._failed("it reached another process than the peer")
 
-    @contextlib.contextmanager
-    def offering(self, memory: Memory) -> Iterator[Ticket]:
-        """A peer may read `memory` while in here. After a failure its reads may still come."""
+    def offer(self, memory: Memory) -> tuple[Port, Ticket]:
+        """A peer may read `memory` until the port's `end_offer`."""
         with self._port(serves=True) as port:
             ticket = port.ticket(memory)
             port.offers += 1
-        try:
-            yield ticket
-        except BaseException:
-            with port.lock:
-                port.abandoned(memory)
-            raise
-        finally:
-            with port.lock:
-                port.offers -= 1
-                if port.retired and not port.offers:
-                    port.close()
+        return port, ticket
 
     def read(
-        self, ticket: Ticket, source: Walk, target: Span, staging: Staging, check: Check
+        self, ticket: Ticket, source: Runs, target: Runs, staging: Staging, check: Check
     ) -> None:
         """Fill `target`. However this ends, the library has stopped writing to it."""
-        theirs = Runs(source.vectors())
+        theirs = Cursor(source.vectors())
 
         def fill(memory: Memory, vectors: Iterator[Ints]) -> None:
-            for window in windows(theirs, Runs(vectors)):
+            for window in windows(theirs, Cursor(vectors)):
                 self._read_window(ticket, window, memory, check)
 
-        if target.walk.mean_run >= min(SHORTEST_RUN_BYTES, source.mean_run):
-            fill(target.memory, target.walk.vectors())
+        if target.mean_run >= min(SHORTEST_RUN_BYTES, source.mean_run):
+            fill(target.memory, target.vectors())
             return
         with staging.receiving.slot(check, target) as slot:
-            memory = _over(slot.buffer)
+            memory = ArrayMemory(slot.buffer)
             try:
                 end = _Reader(functools.partial(fill, memory))
                 relay(end, slot.end(target), slot.buffer, check)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any, ClassVar, NamedTuple
 
-from kvlink.cache.window import Ints
 from kvlink.errors import InvalidRequestError
-from kvlink.protocol import Ticket
+from kvlink.types import Ints
+from kvlink.wire.peer import Ticket
 
 
-class Region(NamedTuple):
+class Registration(NamedTuple):
     address: int
     nbytes: int
     device: str
@@ -33,13 +33,13 @@ class Library(ABC):
         """`name` never comes again. One that `serves` answers reads without being polled."""
 
     @abstractmethod
-    def register(self, region: Region) -> None: ...
+    def register(self, region: Registration) -> None: ...
 
     @abstractmethod
-    def deregister(self, region: Region) -> None: ...
+    def deregister(self, region: Registration) -> None: ...
 
     @abstractmethod
-    def describe(self, regions: Sequence[Region]) -> bytes:
+    def describe(self, regions: Sequence[Registration]) -> bytes:
         """What a reader needs to reach these registered regions."""
 
     @abstractmethod

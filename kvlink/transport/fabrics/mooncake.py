@@ -10,10 +10,10 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvlink.cache.window import Ints
 from kvlink.errors import CapacityError, LinkError
-from kvlink.protocol import Ticket
-from kvlink.transport.fabrics.library import Library, Region, Status, missing
+from kvlink.transport.fabrics.library import Library, Registration, Status, missing
+from kvlink.types import Ints
+from kvlink.wire.peer import Ticket
 
 _RUNNING, _DONE, _FAILED = 0, 1, -1
 
@@ -40,18 +40,18 @@ class Mooncake(Library):
             raise LinkError(f"mooncake did not start on {host}: its log says why")
         self._servers: dict[bytes, str] = {}  # by route
 
-    def register(self, region: Region) -> None:
+    def register(self, region: Registration) -> None:
         place = "*" if region.device == "cpu" else region.device
         if code := self._engine.register_memory(region.address, region.nbytes, place):
             raise CapacityError(
                 f"mooncake cannot register {region.nbytes} bytes on {region.device}: error {code}"
             )
 
-    def deregister(self, region: Region) -> None:
+    def deregister(self, region: Registration) -> None:
         if code := self._engine.unregister_memory(region.address):
             raise LinkError(f"mooncake cannot deregister memory: error {code}")
 
-    def describe(self, regions: Sequence[Region]) -> bytes:
+    def describe(self, regions: Sequence[Registration]) -> bytes:
         return f"{self._host}:{self._engine.get_rpc_port()}".encode()
 
     def connect(self, ticket: Ticket) -> bool:

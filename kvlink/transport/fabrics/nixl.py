@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from kvlink import address
-from kvlink.cache.window import Ints
 from kvlink.errors import CapacityError, InvalidRequestError
-from kvlink.protocol import Ticket
-from kvlink.transport.fabrics.library import Library, Region, Status, missing
+from kvlink.transport.fabrics.library import Library, Registration, Status, missing
+from kvlink.types import Ints
+from kvlink.wire.peer import Ticket
 
 _MAX_LEFT_OPEN = 256
 _IDLE_POLL_US = 10_000  # events wake the progress thread sooner
@@ -65,17 +65,17 @@ class Nixl(Library):
             raise InvalidRequestError(f"nixl reaches host and CUDA memory, not {device!r:.80}")
         return self._api.DRAM_SEG if kind == "cpu" else self._api.VRAM_SEG, int(index or 0)
 
-    def _listed(self, regions: Sequence[Region]) -> Any:
+    def _listed(self, regions: Sequence[Registration]) -> Any:
         kind, index = self._place(regions[0].device)
         return self._api.nixlRegDList(kind, [(r.address, r.nbytes, index, "") for r in regions])
 
-    def register(self, region: Region) -> None:
+    def register(self, region: Registration) -> None:
         self._agent.registerMem(self._listed([region]), [])
 
-    def deregister(self, region: Region) -> None:
+    def deregister(self, region: Registration) -> None:
         self._agent.deregisterMem(self._listed([region]), [])
 
-    def describe(self, regions: Sequence[Region]) -> bytes:
+    def describe(self, regions: Sequence[Registration]) -> bytes:
         return bytes(self._agent.getLocalPartialMD(self._listed(regions), True, []))
 
     def connect(self, ticket: Ticket) -> bool:

@@ -4,17 +4,15 @@ import secrets
 import threading
 from dataclasses import dataclass
 
-import numpy as np
-
 from kvlink.cache.memory import Memory
 from kvlink.errors import InvalidRequestError
-from kvlink.protocol import Ticket
-from kvlink.transport.fabrics.library import Library, Region
+from kvlink.transport.fabrics.library import Library, Registration
+from kvlink.wire.peer import Ticket
 
 
 @dataclass(slots=True, eq=False)
 class _Pin:
-    region: Region
+    region: Registration
     owner: object  # keeps the memory alive
     users: int = 0
     late: bool = False  # a reader that gave up may still ask for it
@@ -51,7 +49,7 @@ class Port:
             self.unpin(memory)
             raise
 
-    def _covering(self, region: Region) -> _Pin | None:
+    def _covering(self, region: Registration) -> _Pin | None:
         """Caches may share memory, but a library's regions may not."""
         start, stop = region.address, region.address + region.nbytes
         for pin in self._pins:
@@ -71,9 +69,12 @@ class Port:
             self._routes[memory] = self.library.describe([p.region for p in self._used[memory]])
         return Ticket(self._fabric, self.name, self._epoch, memory.device, self._routes[memory])
 
-    def abandoned(self, memory: Memory) -> None:
-        for pin in self._used.get(memory, ()):
+    def end_offer(self, memory: Memory, *, abandoned: bool) -> None:
+        for pin in self._used.get(memory, ()) if abandoned else ():
             pin.late = True
+        self.offers -= 1
+        if self.retired and not self.offers:
+            self.close()
 
     def unpin(self, memory: Memory) -> None:
         self._routes.pop(memory, None)
@@ -100,16 +101,9 @@ class Port:
                 table.clear()
 
 
-def _regions(memory: Memory) -> list[tuple[Region, object]]:
+def _regions(memory: Memory) -> list[tuple[Registration, object]]:
     """Whole storages, the largest first."""
-    if memory.segment is not None:
-        mapped = memory.segment.mapped
-        return [(Region(mapped.address, mapped.nbytes, "cpu"), mapped)]
-    if isinstance(buffer := memory.tensors[0][0], np.ndarray):
-        return [(Region(buffer.ctypes.data, buffer.nbytes, "cpu"), buffer)]
-    found: dict[Region, object] = {}
-    for storage in (tensor.untyped_storage() for layer in memory.tensors for tensor in layer):
-        if not storage.data_ptr():
-            raise InvalidRequestError(f"a fabric needs addresses, and {memory.device} gives none")
-        found[Region(storage.data_ptr(), storage.nbytes(), memory.device)] = storage
-    return sorted(found.items(), key=lambda item: -item[0].nbytes)
+    if not (storages := memory.storages()):
+        raise InvalidRequestError(f"a fabric needs addresses, and {memory.device} gives none")
+    storages.sort(key=lambda storage: -storage.nbytes)
+    return [(Registration(at, nbytes, memory.device), owner) for at, nbytes, owner in storages]

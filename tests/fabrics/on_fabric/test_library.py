@@ -3,14 +3,13 @@
 import contextlib
 import time
 
-import numpy as np
 import pytest
 import torch
 
 import kvlink
-from kvlink.cache.memory import Memory
-from kvlink.protocol import Data, Sample, Write
+from kvlink.cache.memory.device import TensorMemory
 from kvlink.transport import fabrics
+from kvlink.wire.peer import Data, Sample, Write
 from tests.support import kv
 from tests.support.kv import KV, LARGE, PAGED
 from tests.support.nodes import WAIT_S, Pair, assert_settles
@@ -93,10 +92,10 @@ def test_a_source_killed_under_a_read_fails_it_and_others_still_work(fleet, name
 
 def test_a_read_that_comes_after_its_memory_was_freed_is_refused(name):
     fabric, tensor = opened(name), torch.zeros(64 << 20, dtype=torch.uint8)
-    address, memory = tensor.data_ptr(), Memory(np.array([[tensor.data_ptr()]]), [[tensor]])
-    with pytest.raises(kvlink.CancelledError), fabric.offering(memory) as ticket:
-        fabric.try_out(Sample(ticket, address, bytes(16)), lambda: None)
-        raise kvlink.CancelledError
+    address, memory = tensor.data_ptr(), TensorMemory([[tensor]])
+    port, ticket = fabric.offer(memory)
+    fabric.try_out(Sample(ticket, address, bytes(16)), lambda: None)
+    port.end_offer(memory, abandoned=True)
     fabric.unpin(memory)
     del memory, tensor
     with pytest.raises(kvlink.LinkError):

@@ -1,0 +1,143 @@
+"""What has landed in a destination, layer by layer."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from kvlink.cache.layout import width
+from kvlink.errors import BusyError, InvalidRequestError, KVLinkError
+from kvlink.types import TokenRange
+from kvlink.wire.peer import Layout, Slice
+
+Waiter = Callable[[KVLinkError | None], None]
+
+_MAX_WAITERS = 1 << 16
+
+
+class Coverage:
+    """Counts the head-tokens that each layer still needs, over all of a transfer's regions."""
+
+    def __init__(self) -> None:
+        self._counted: dict[int, int] = {}
+        self._uncounted: list[tuple[Iterable[int], int]] = []  # most transfers never ask
+        self._waiters: dict[int, list[Waiter]] = {}
+        self._sealed, self._waiting = False, 0
+
+    @property
+    def _missing(self) -> dict[int, int]:
+        while self._uncounted:
+            layers, area = self._uncounted.pop()
+            for layer in layers:
+                self._counted[layer] = self._counted.get(layer, 0) + area
+        return self._counted
+
+    @property
+    def complete(self) -> bool:
+        return self._sealed and not any(self._missing.values())
+
+    def need(self, layout: Layout, layers: Iterable[int], tokens: TokenRange) -> None:
+        self._uncounted.append((layers, width(layout) * (tokens[1] - tokens[0])))
+
+    def need_cut(self, cut: Slice) -> None:
+        self._uncounted.append((cut.layers, cut.heads * cut.tokens))
+
+    def await_need(self, layers: Iterable[int]) -> None:
+        """These layers have a need of unknown size. They wait for it, and the others don't."""
+        self._uncounted.append((layers, 1))
+
+    def need_came(self, layers: Iterable[int]) -> None:
+        self._uncounted.append((layers, -1))
+
+    def seal(self) -> None:
+        """Every need is known, or awaited."""
+        self._sealed = True
+        self._wake(list(self._waiters))
+
+    def land(self, cut: Slice) -> None:
+        self._uncounted.append((cut.layers, -cut.heads * cut.tokens))
+        if self._waiters:
+            self._wake(cut.layers)
+
+    def wait(self, layer: int, waiter: Waiter) -> None:
+        if self._waiting >= _MAX_WAITERS:
+            raise BusyError(f"{_MAX_WAITERS} handles already wait for this transfer's layers")
+        self._waiting += 1
+        self._waiters.setdefault(layer, []).append(waiter)
+        self._wake([layer])
+
+    def _wake(self, layers: Iterable[int]) -> None:
+        for layer in layers if self._sealed else ():
+            if not self._missing.get(layer):
+                unknown = InvalidRequestError(f"layer {layer} is not part of this transfer")
+                for waiter in self._waiters.pop(layer, ()):
+                    self._waiting -= 1
+                    waiter(None if layer in self._missing else unknown)
+
+    def end(self, error: KVLinkError | None) -> None:
+        waiters, self._waiters = self._waiters, {}
+        for waiter in (waiter for some in waiters.values() for waiter in some):
+            waiter(error)
+
+
+class Claims:
+    """Cuts of a destination's regions that each have one writer."""
+
+    def __init__(self) -> None:
+        self._cuts: dict[tuple[int, int], list[Slice]] = {}
+
+    def require_free(self, region: int, cut: Slice) -> None:
+        for layer in cut.layers:
+            for other in self._cuts.get((region, layer), ()):
+                if (
+                    cut.head < other.head + other.heads
+                    and other.head < cut.head + cut.heads
+                    and cut.start < other.start + other.tokens
+                    and other.start < cut.start + cut.tokens
+                ):
+                    raise InvalidRequestError(
+                        f"tokens {cut.start}..{cut.start + cut.tokens} of layer {layer} "
+                        "overlap what has already been pushed, or is being pushed"
+                    )
+
+    def add(self, region: int, cut: Slice) -> None:
+        for layer in cut.layers:
+            self._cuts.setdefault((region, layer), []).append(cut)
+
+
+class Gate:
+    """Which of our layers may be touched. A sender opens it as it computes them."""
+
+    def __init__(self, *, shut: bool) -> None:
+        self.layers: set[int] | None = set() if shut else None  # None: all of them
+
+    def open(self, layers: Iterable[int] | None) -> None:
+        if layers is None:
+            self.layers = None
+        elif self.layers is not None:
+            self.layers.update(layers)
+
+
+@dataclass(slots=True)
+class Stopwatch:
+    """A moment is wire if any stripe moves, else queue if anything is in line, else wait."""
+
+    _queued: int = 0
+    _moving: int = 0
+    _since: float = 0.0
+    _queue_s: float = 0.0
+    _wire_s: float = 0.0
+
+    def change(self, now: float, queued: int, moving: int) -> None:
+        """So many more, or fewer, are now in line and moving."""
+        if self._moving:
+            self._wire_s += now - self._since
+        elif self._queued:
+            self._queue_s += now - self._since
+        self._since = now
+        self._queued += queued
+        self._moving += moving
+
+    def split(self, started: float, now: float) -> tuple[float, float, float]:
+        """Queue, wait and wire, which add up to `now - started`."""
+        self.change(now, 0, 0)
+        wait_s = now - started - self._queue_s - self._wire_s
+        return self._queue_s, wait_s if wait_s > 0 else 0.0, self._wire_s

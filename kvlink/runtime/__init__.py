@@ -1,0 +1,1 @@
+"""The clock, threads and sockets. The simulation replaces them, and nothing else."""
