@@ -223,7 +223,7 @@ def test_wrong_control_calls_get_typed_errors_and_the_daemon_goes_on(fleet, capp
             assert "malformed" in calls.decode_answer(dealer.recv()).error.text
         assert node.status()["errors"] == {"InvalidRequestError": len(unreadable)}
         for id, call in enumerate(good * 4 * ROUNDS, 10):
-            dealer.send(pack([token, id, 0])[:-1] + mutated(pack(call), rng))
+            dealer.send(pack([token, id, 0])[:-1] + mutated(calls.encode(call), rng))
         dealer.send(pack([token, 3, calls.Detach()]))
         while (answer := calls.decode_answer(dealer.recv())).call_id != 3:
             assert answer.error is None or answer.error.kind != "KVLinkError", answer

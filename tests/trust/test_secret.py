@@ -133,7 +133,7 @@ def test_the_server_itself_keeps_a_stripe_inside_its_key(fleet, monkeypatch, ver
         made, replace = honest(*args), msgspec.structs.replace
         if lie == "tokens":
             return replace(made, cut=replace(made.cut, start=8))
-        return replace(made, place=replace(made.place, blocks=(5).to_bytes(8, "little")))
+        return replace(made, place=kvlink.Region("k", [5]))
 
     monkeypatch.setattr(Remote, "stripe", stripe)
     p, d = fleet.node(secret=SECRET), fleet.node(secret=SECRET)
