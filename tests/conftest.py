@@ -1,8 +1,16 @@
 """Fixtures. Each checks afterwards that no key, hold or transfer is left, and nothing crashed."""
 
 import contextlib
+import gc
+import os
+import sys
 
 import pytest
+
+# The tests start hundreds of Python processes, and compiling kvlink anew doubles each one's time.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's idle threads spin, on the others' cores
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -13,6 +21,9 @@ from tests.support.nodes import HOMES, Daemons, Fleet, Pair, links, until  # noq
 # With small_bytes=0 even a tiny transfer takes the path of a large one.
 LARGE = {"small_bytes": 0, "stripes": 3}
 WAYS = {"tcp": ("tcp", LARGE), "local": ("local", LARGE), "small": ("local", {})}
+# Of the six cases of `any_pair`, the quick tests take each way once, and each home.
+QUICK_PAIRS = {("embedded", "tcp"), ("standalone", "local"), ("embedded", "small")}
+SLOW_TESTS = {"test_an_invariant_broken_on_purpose_is_caught", "test_kv_moves_on_an_npu"}
 
 
 def pytest_addoption(parser):
@@ -36,6 +47,21 @@ def pytest_ignore_collect(collection_path, config):
     if collection_path.name == "on_fabric" and not config.getoption("--fabric"):
         return True  # tests/fabrics/test_suites.py runs it, in a network namespace
     return None
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(config, items):
+    plain = config.getoption("--device") == "cpu" and not config.getoption("--fabric")
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        pair = params.get("home"), params.get("any_pair")
+        other_pair = plain and all(pair) and pair not in QUICK_PAIRS
+        if other_pair or item.get_closest_marker("full") or item.originalname in SLOW_TESTS:
+            item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks torch and transformers, and stalls the daemons
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ import kvlink
 from tests.engines import models
 from tests.support.nodes import until
 
+pytestmark = pytest.mark.slow  # each starts several processes, and most load a model
+
 MODEL = "distilbert/distilgpt2"
 TOKEN_BYTES = 6 * 2 * 768 * 4  # its layers, K and V, width, float32
 
@@ -94,7 +96,6 @@ def test_it_shows_the_text_bytes_time_and_transport_as_plain_text(shell, real):
     assert "the same as one-process generation" in rows["check"]
 
 
-@pytest.mark.slow
 def test_it_runs_a_llama_with_grouped_heads_from_a_folder(shell, llama_folder):
     report = shell.json("demo", "--model", llama_folder, "--max-new-tokens", 7)
     assert report["matches"] is True
@@ -103,7 +104,6 @@ def test_it_runs_a_llama_with_grouped_heads_from_a_folder(shell, llama_folder):
     assert report["bytes"] == report["prompt_tokens"] * token_bytes
 
 
-@pytest.mark.slow
 def test_spoiled_kv_fails_the_check(shell, real):
     demo = shell.start("demo", "--json")
     decoder = worker(shell, demo, besides=worker(shell, demo))
@@ -151,6 +151,8 @@ def test_a_stop_signal_leaves_nothing(shell, stop):
     program = [sys.executable, "-c", f"{heed}; from kvlink.cli import main; main()"]
     demo = shell.start("demo", program=program)
     worker(shell, demo)
+    # Python drops what a signal handler raises during a fork, so let the demo finish that.
+    until(lambda: "(sleeping)" in Path(f"/proc/{demo.pid}/status").read_text(), "the demo to wait")
     demo.send_signal(stop)
     assert demo.communicate(timeout=30) == ("", "")
     assert demo.returncode == 128 + stop

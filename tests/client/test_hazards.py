@@ -93,6 +93,7 @@ def test_a_forked_child_gets_closed_error_from_its_parents_client(fleet):
     assert os.waitpid(child, 0)[1] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verb", ["pull", "push", "expect"])
 def test_the_most_regions_move_and_one_overlap_among_them_is_found(fleet, verb):
     p, d, count = fleet.node(), fleet.node(), 4096

@@ -39,7 +39,7 @@ def test_40_tokens_cross_block_sizes_and_spare_the_rest_of_the_last_block(any_pa
         dst.verify()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("gib", [2, 4])
 @pytest.mark.parametrize("transport", ["tcp", "local"])
 def test_one_piece_of_exactly_2_or_4_gib_lands_whole(fleet, home, transport, gib):

@@ -46,6 +46,7 @@ def test_silence_in_any_phase_is_a_deadline_error_and_drops_the_holds(any_pair, 
         relay.resume()
 
 
+@pytest.mark.slow
 def test_5000_transfers_to_a_killed_peer_all_end_and_close_returns(fleet, home):
     served, d = fleet.serve(), fleet.node(home)
     dst, link = kv.poisoned(d), d.link(served.address)
@@ -86,6 +87,7 @@ def test_a_reader_that_renews_for_five_lease_periods_can_still_pull(pair):
     dst.verify()
 
 
+@pytest.mark.slow
 def test_64_peers_that_link_at_once_from_10_threads_each_get_one_link_each(fleet, home):
     hub, peers = fleet.node(home), [fleet.node(name=f"peer{n}") for n in range(64)]
     with ThreadPoolExecutor(640) as pool:

@@ -6,6 +6,7 @@ import torch
 import kvlink
 
 
+@pytest.mark.slow
 def test_the_commands_steer_a_daemon_from_pause_to_exit(shell):
     served = shell.serve()
     shell.env["KVLINK_CONTROL"] = served.control

@@ -8,6 +8,7 @@ class Example(Process):
     health = "/healthcheck"
 
 
+@pytest.mark.full
 def test_the_example_serves_from_two_prefills_and_two_decoders_and_stops_them(model):
     with Example(["examples/vllm/serve.sh", PROXY, model, *ON_A_CPU], 8000) as example:
         example.ready()

@@ -62,9 +62,17 @@ def full(decode):
     until(decode.is_idle)
 
 
+WITH_PP = ["tp1 pp2", "pp2 tp1", "pp2 tp2", "tp2 pp2"]
+
+
 @pytest.mark.parametrize(
     "names",
-    ["tp1 decoder", "tp1 tp2", "tp2 tp1", "tp1 pp2", "pp2 tp1", "pp2 tp2", "tp2 pp2"],
+    [
+        "tp1 decoder",
+        "tp1 tp2",
+        "tp2 tp1",
+        *(pytest.param(n, marks=pytest.mark.full) for n in WITH_PP),
+    ],
 )
 def test_the_text_is_that_of_one_engine_and_the_kv_was_transferred(running, names):
     one, prefill, decode = running("tp1", *names.split())

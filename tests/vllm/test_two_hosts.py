@@ -9,6 +9,8 @@ import kvlink
 from tests.chaos import network
 from tests.vllm.servers import Proxy, Server, new_prompt, until
 
+pytestmark = pytest.mark.full
+
 SECRET = "a secret of the two hosts"
 
 
