@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import signal
 import sys
 
 import pytest
@@ -32,6 +33,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell's background job ignores SIGINT, and so would the processes to which tests send it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("--device").startswith("npu"):
         provide_npu()
     if config.getoption("--fabric"):
