@@ -2,11 +2,13 @@
 
 import functools
 import ipaddress
+import os
 import re
 
 from kvlink.errors import InvalidRequestError
 
 _FORM = re.compile(r"(?:tcp://)?(?:\[([^\[\]\s]+)\]|([\w.*-]*))\s*:\s*([0-9]{1,9})/?", re.I)
+_PATH_BYTES = 104  # a unix socket takes 107, and those beside a control socket add a suffix
 
 
 def split(address: str) -> tuple[str, int]:
@@ -57,3 +59,19 @@ def names_loopback(host: str) -> bool:
 def is_loopback(ip: str) -> bool:
     parsed = ipaddress.ip_address(ip)
     return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
+
+
+def endpoint(text: str) -> str:
+    """`ipc:///absolute/path` or `tcp://host:port`, from what a person typed."""
+    text = os.fspath(text).strip() if isinstance(text, str | os.PathLike) else ""
+    if text.lower().startswith("tcp://"):
+        return f"tcp://{join(*split(text))}"
+    path = text.removeprefix("ipc://")
+    if not path or "://" in path or path[0] in "@*" or (path == text and "/" not in path):
+        raise InvalidRequestError(
+            f"{text!r:.200} is not a control endpoint: write ipc:///path or tcp://host:port"
+        )
+    path = os.path.abspath(os.path.expanduser(path))
+    if len(os.fsencode(path)) > _PATH_BYTES or "\0" in path:
+        raise InvalidRequestError(f"a control path holds {_PATH_BYTES} bytes: {path!r:.200}")
+    return f"ipc://{path}"

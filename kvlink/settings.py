@@ -40,6 +40,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tls_key: str | None = None
     tls_ca: str | None = None
     checksum: bool = False  # either end of a link turns it on for both
+    transport: str = "auto"
     fabrics: str | None = None  # opened at the start, with commas; None: on demand, on loopback
 
     metrics: str | None = None  # host:port of /metrics and /healthz

@@ -6,17 +6,17 @@ A key is closed first (nobody new can use it), and ends when its last hold has d
 import functools
 import itertools
 from collections import OrderedDict, deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from kvlink.cache import layout as layouts
-from kvlink.cache.holds import Held
+from kvlink.cache.holds import Held, Hold
 from kvlink.cache.manager import Cache
 from kvlink.cache.overlaps import require_apart
 from kvlink.cache.plan import gather
-from kvlink.cache.progress import Claims, Coverage, Gate, Stopwatch
+from kvlink.cache.progress import Account, Claims, Coverage, Gate
 from kvlink.cache.region import LocalRegion, narrowed, within
 from kvlink.errors import (
     BusyError,
@@ -26,7 +26,8 @@ from kvlink.errors import (
     KVLinkError,
     NotFoundError,
 )
-from kvlink.runtime.timers import Timer, Timers
+from kvlink.runtime.base import Action, Runtime, Signal
+from kvlink.runtime.timers import Timer
 from kvlink.settings import Settings
 from kvlink.types import KeyInfo, Region, TokenRange
 from kvlink.wire.peer import Claim, Consume, Extent, Layout, Slice
@@ -36,62 +37,66 @@ _LISTED = 1000
 _MAX_GROUPS = 64  # sizes of group that read one lease
 _MAX_RANKS = 1 << 16  # of one group
 
-Tell = Callable[[], None]
-
 
 class Key(Held):
-    kind = ""
-    started = 0.0
-    traceparent: str | None = None
-
     def __init__(
-        self, name: str, sides: Sequence[LocalRegion], life_s: float, *, shut: bool
+        self, regions: Sequence[LocalRegion], life_s: float, account: Account, *, gated: bool
     ) -> None:
+        """It is named by its account's `key`. `gated`: its layers are not ready yet."""
         super().__init__()
-        self.name, self.life_s, self.gate = name, life_s, Gate(shut=shut)
-        self.sides = list(map(narrowed, sides))
-        self.serial, self.deadline, self.meta = 0, 0.0, b""
+        self.name, self.life_s, self.account = account.key or "", life_s, account
+        self.regions = list(map(narrowed, regions))
+        self.caches = {region.cache: region.cache.epoch for region in regions}
+        self.gate, self.ended = Gate(shut=gated), Signal()
+        self.serial, self.deadline = 0, 0.0
         self.timer: Timer | None = None
         self.outcome: str | KVLinkError | None = None  # set once it is closed
-        self.on_end: Tell = lambda: None
+
+    @property
+    def kind(self) -> str:
+        return "expect"
 
     def tokens(self) -> int | None:
-        extent = self.sides[0].extent
+        extent = self.regions[0].extent
         start, stop = extent.held_tokens
         return None if extent.layout.block_size is None else stop - start
 
 
 class Lease(Key):
-    kind = "lease"
-    keep = False
-
     def __init__(
-        self, name: str, sides: Sequence[LocalRegion], life_s: float, *, shut: bool
+        self,
+        regions: Sequence[LocalRegion],
+        life_s: float,
+        account: Account,
+        *,
+        gated: bool,
+        keep: bool,
     ) -> None:
-        super().__init__(name, sides, life_s, shut=shut)
+        super().__init__(regions, life_s, account, gated=gated)
+        self.keep = keep
         self.readers: dict[tuple[int, int], set[tuple[int, int]]] = {}
+
+    @property
+    def kind(self) -> str:
+        return "prefix" if self.keep else "lease"
 
     def unready(self) -> bool:
         ready = self.gate.layers
         return ready is not None and not all(
-            ready.issuperset(side.extent.held_layers) for side in self.sides
+            ready.issuperset(region.extent.held_layers) for region in self.regions
         )
 
 
 class Expect(Key):
-    kind = "expect"
-
     def __init__(
-        self, name: str, sides: Sequence[LocalRegion], life_s: float, *, shut: bool
+        self, regions: Sequence[LocalRegion], life_s: float, account: Account, *, gated: bool
     ) -> None:
-        super().__init__(name, sides, life_s, shut=shut)
-        self.coverage, self.stopwatch = Coverage(), Stopwatch()
+        super().__init__(regions, life_s, account, gated=gated)
+        self.coverage = Coverage()
         self._stripes = Claims()  # so that no byte counts twice
         self._shares = Claims()  # so that two pushes cannot each land a part of the same share
-        self.nbytes, self.transport = 0, ""
-        self.paths: set[str] = set()
-        self._open = set(range(len(sides)))  # regions whose tokens the first push will tell
-        for index, (_, extent, table) in enumerate(self.sides):
+        self._open = set(range(len(regions)))  # regions whose tokens the first push will tell
+        for index, (_, extent, table) in enumerate(self.regions):
             self.coverage.await_need(extent.held_layers)
             if extent.tokens is not None or not len(table) or not extent.held_layers:
                 self._fix(index, extent.held_tokens)
@@ -104,10 +109,10 @@ class Expect(Key):
 
         Its first stripe claims its whole `share` too. A refusal claims nothing.
         """
-        start, stop = held = self.sides[index].extent.held_tokens
+        start, stop = held = self.regions[index].extent.held_tokens
         first, last = span = tokens or held
         if index in self._open:
-            size = self.sides[index].cache.layout.block_size or 1
+            size = self.regions[index].cache.layout.block_size or 1
             if first != start or not stop - size < last <= stop:
                 raise InvalidRequestError(
                     f"sizes differ: tokens {first}..{last} do not run from the first expected "
@@ -119,31 +124,31 @@ class Expect(Key):
             )
         if cut.start < first or cut.start + cut.tokens > last:
             raise InvalidRequestError(f"a stripe runs outside its push's tokens {first}..{last}")
-        if len({piece.index for piece in share if piece.index < len(self.sides)}) < len(share):
+        if len({claim.index for claim in share if claim.index < len(self.regions)}) < len(share):
             raise InvalidRequestError("a push's share names a region twice, or one too many")
         self._stripes.require_free(index, cut)
-        for piece in share:
-            self._shares.require_free(piece.index, piece.cut)
+        for claim in share:
+            self._shares.require_free(claim.index, claim.cut)
         self._stripes.add(index, cut)
-        for piece in share:
-            self._shares.add(piece.index, piece.cut)
+        for claim in share:
+            self._shares.add(claim.index, claim.cut)
         if index in self._open:
             self._fix(index, span)
 
     def _fix(self, index: int, tokens: TokenRange) -> None:
         # The range asked for stays unset, or a later push of other tokens would be shifted onto it.
-        extent = replace(self.sides[index].extent, held_tokens=tokens)
-        self.sides[index] = self.sides[index]._replace(extent=extent)
+        extent = replace(self.regions[index].extent, held_tokens=tokens)
+        self.regions[index] = self.regions[index]._replace(extent=extent)
         self.coverage.need(extent.layout, extent.held_layers, tokens)
         self.coverage.need_came(extent.held_layers)
         self._open.discard(index)
 
 
-def _require_apart(sides: Sequence[LocalRegion]) -> None:
+def _require_apart(regions: Sequence[LocalRegion]) -> None:
     wholes = [
-        (index, side, move.dst)
-        for index, side in enumerate(sides)
-        for move in gather((side.extent,), side.extent).moves
+        (index, region, move.dst)
+        for index, region in enumerate(regions)
+        for move in gather((region.extent,), region.extent).moves
     ]
     require_apart(wholes)
 
@@ -154,17 +159,22 @@ def _outline(regions: tuple[tuple[Layout, bool], ...]) -> tuple[Extent, ...]:
     return tuple(Extent(layout, None, () if none else None, (0, 0), ()) for layout, none in regions)
 
 
+class KeyObserver(Protocol):
+    def key_added(self, key: Key) -> None: ...
+
+    def key_ended(self, key: Key) -> None: ...
+
+
 class Keys:
-    def __init__(self, settings: Settings, timers: Timers) -> None:
-        self._settings, self._timers = settings, timers
-        self._serials = itertools.count(1)
-        self._watchers: dict[str, dict[object, tuple[Tell, Timer]]] = {}
+    def __init__(self, settings: Settings, runtime: Runtime, observer: KeyObserver) -> None:
+        self._settings, self._runtime, self._observer = settings, runtime, observer
+        self._timers, self._serials = runtime.timers, itertools.count(1)
+        self._watchers: dict[str, dict[object, tuple[Action, Timer]]] = {}
         self._ended: OrderedDict[str, tuple[Extent, ...]] = OrderedDict()
         self._unfinished: deque[int] = deque(maxlen=_REMEMBERED)  # serials that expired unready
+        self._holds: dict[Cache, dict[Key, Hold]] = {}
         self.live: dict[str, Key] = {}
         self.unended: dict[Key, None] = {}  # the live ones, and closed ones that are still held
-        self.on_added: Callable[[Key], None] = lambda key: None
-        self.on_ended: Callable[[Key], None] = lambda key: None
 
     def check_name(self, name: str) -> None:
         try:
@@ -180,44 +190,48 @@ class Keys:
         if len(meta) > (limit := self._settings.max_meta_bytes):
             raise InvalidRequestError(f"meta of {len(meta)} bytes is over max_meta_bytes ({limit})")
 
-    def add(self, key: Key, now: float, on_end: Tell) -> None:
+    def add(self, key: Key) -> None:
         self.check_name(key.name)
-        self.check_meta(key.meta)
-        if key.name in self.live:
+        self.check_meta(key.account.meta)
+        if self.find(key.name) is not None:
             raise InvalidRequestError(f"key {key.name!r} is already live: release it first")
         if len(self.unended) >= self._settings.max_keys:
             raise BusyError(f"the daemon is at max_keys ({self._settings.max_keys})")
-        for side in key.sides:
-            side.check(side.extent.held_tokens, written=isinstance(key, Expect))
-        if isinstance(key, Expect) and len(key.sides) > 1:
-            _require_apart(key.sides)
-        holds = [side.cache.hold(lambda error: self.close(key, error)) for side in key.sides]
-
-        def end() -> None:
-            del self.unended[key]
-            if key.timer is not None:
-                self._timers.cancel(key.timer)
-            self.on_ended(key)
-            on_end()
-            for hold in holds:
-                hold.drop()
-
-        key.serial, key.on_end, key.started = next(self._serials), end, now
+        for region in key.regions:
+            region.check(region.extent.held_tokens, written=isinstance(key, Expect))
+        if isinstance(key, Expect) and len(key.regions) > 1:
+            _require_apart(key.regions)
+        for cache in key.caches:
+            self._holds.setdefault(cache, {})[key] = cache.hold(functools.partial(self.close, key))
+        key.serial = next(self._serials)
         self.live[key.name], self.unended[key] = key, None
         self._ended.pop(key.name, None)
-        self._arm(key, now)
-        self.on_added(key)
+        self._arm(key)
+        self._observer.key_added(key)
         self.changed(key)
+
+    def _end(self, key: Key) -> None:
+        del self.unended[key]
+        if key.timer is not None:
+            self._timers.cancel(key.timer)
+        key.account.change(self._runtime.now())
+        self._observer.key_ended(key)
+        key.ended.fire()
+        for cache in key.caches:
+            hold = self._holds[cache].pop(key)
+            if not self._holds[cache]:
+                del self._holds[cache]
+            hold.drop()
 
     def changed(self, key: Key) -> None:
         """Its gate has opened further, or more has landed."""
         if isinstance(key, Expect) and key.coverage.complete and key.gate.layers is None:
-            self.close(key, "landed", cut=False)
+            self.close(key, "landed", revoke=False)
         for tell, timer in self._watchers.pop(key.name, {}).values():
             self._timers.cancel(timer)
             tell()
 
-    def watch(self, name: str, who: object, tell: Tell, until: float) -> None:
+    def watch(self, name: str, who: object, tell: Action, until: float) -> None:
         """Call `tell` once: when the key next changes, or else at `until`."""
 
         def lapse() -> None:
@@ -235,8 +249,16 @@ class Keys:
             if not watchers:
                 del self._watchers[name]
 
-    def get(self, name: str, serial: int = 0) -> Key:
+    def find(self, name: str) -> Key | None:
+        """A sleep or a new tag ends keys a few at a time, and at once those that are asked for."""
         key = self.live.get(name)
+        if key is not None and any(cache.epoch != then for cache, then in key.caches.items()):
+            self.release(key)
+            return None
+        return key
+
+    def get(self, name: str, serial: int = 0) -> Key:
+        key = self.find(name)
         if key is None or serial not in (0, key.serial):
             self.check_name(name)
             if serial and serial in self._unfinished:
@@ -263,19 +285,19 @@ class Keys:
     def last_expected(self, name: str) -> tuple[Extent, ...]:
         return self._ended.get(name, ())
 
-    def side(self, key: Key, index: int, place: Region) -> LocalRegion:
-        if index >= len(key.sides):
-            raise InvalidRequestError(f"key {key.name!r} has only {len(key.sides)} regions")
+    def region(self, key: Key, index: int, named: Region) -> LocalRegion:
+        if index >= len(key.regions):
+            raise InvalidRequestError(f"key {key.name!r} has only {len(key.regions)} regions")
         limit, written = self._settings.max_region_blocks, isinstance(key, Expect)
-        return within(key.sides[index], place, limit, written=written)
+        return within(key.regions[index], named, limit, written=written)
 
-    def renew(self, name: str, now: float) -> None:
-        self._arm(self.get(name), now)
+    def renew(self, name: str) -> None:
+        self._arm(self.get(name))
 
-    def _arm(self, key: Key, now: float) -> None:
+    def _arm(self, key: Key) -> None:
         if key.timer is not None:
             self._timers.cancel(key.timer)
-        key.deadline = now + key.life_s
+        key.deadline = self._runtime.now() + key.life_s
         key.timer = self._timers.at(key.deadline, lambda: self._expire(key))
 
     def _expire(self, key: Key) -> None:
@@ -307,12 +329,12 @@ class Keys:
         ranks = key.readers.setdefault(notice.group, set())
         ranks.add(notice.rank)
         if len(ranks) == notice.group[0] * notice.group[1]:
-            self.close(key, "pulled", cut=False)
+            self.close(key, "pulled", revoke=False)
 
-    def close(self, key: Key, outcome: str | KVLinkError, *, cut: bool = True) -> None:
-        """Take the key out of use. With `cut`, transfers that hold it are stopped.
+    def close(self, key: Key, outcome: str | KVLinkError, *, revoke: bool = True) -> None:
+        """Take the key out of use. With `revoke`, transfers that hold it are stopped.
 
-        The first outcome stands. The timer runs on while there are holds, and cuts them.
+        The first outcome stands. The timer runs on while there are holds, and revokes them.
         """
         if key.outcome is None:
             key.outcome = outcome
@@ -320,60 +342,43 @@ class Keys:
             if isinstance(key, Expect):
                 self._remember(key)
             self.changed(key)
-            key.when_unheld(key.on_end)
-        if cut:
+            key.when_unheld(functools.partial(self._end, key))
+        if revoke:
             ended = NotFoundError(f"key {key.name!r} was {outcome} during the transfer")
             key.revoke_all(outcome if isinstance(outcome, KVLinkError) else ended)
 
     def _remember(self, key: Expect) -> None:
         self._ended[key.name] = _outline(
-            tuple((w.extent.layout, w.extent.layers == ()) for w in key.sides)
+            tuple((w.extent.layout, w.extent.layers == ()) for w in key.regions)
         )
         if len(self._ended) > _REMEMBERED:
             self._ended.popitem(last=False)
 
-    def retag(self, cache: Cache, tag: str) -> None:
-        """Give the cache a new tag, which ends its keys."""
-        if tag == cache.tag:
-            return
-        if self.in_use(cache):
-            raise BusyError(f"cache {cache.id} has transfers running: set its tag when they end")
-        cache.tag = tag
-        self.release_all(cache)
+    def of(self, cache: Cache) -> Collection[Key]:
+        """Each has one hold on the cache."""
+        return self._holds.get(cache, {}).keys()
 
-    def _of(self, cache: Cache) -> list[Key]:
-        """A key for each hold that it has on the cache."""
-        return [key for key in self.unended for side in key.sides if side.cache is cache]
-
-    def in_use(self, cache: Cache) -> bool:
-        """Whether a transfer holds the cache, or one of its keys."""
-        keys = self._of(cache)
-        return len(cache.holds) > len(keys) or any(key.holds for key in keys)
-
-    def release_all(self, cache: Cache) -> None:
-        for key in self._of(cache):
-            self.release(key)
-
-    def info(self, name: str, now: float) -> KeyInfo:
+    def info(self, name: str) -> KeyInfo:
         key = self.get(name)
         described = tuple(
             layouts.summary(cache.layout)
             | {"tag": cache.tag, "tokens": list(extent.held_tokens)}
             | {"layers": list(extent.held_layers)}
-            for cache, extent, _ in key.sides
+            for cache, extent, _ in key.regions
         )
-        return KeyInfo(name, key.tokens(), described, key.meta, max(0.0, key.deadline - now))
+        left_s = max(0.0, key.deadline - self._runtime.now())
+        return KeyInfo(name, key.tokens(), described, key.account.meta, left_s)
 
-    def status(self, now: float) -> list[dict[str, Any]]:
+    def status(self) -> list[dict[str, Any]]:
         """The oldest keys. Listing them all would hold up the daemon."""
         return [
             {
                 "key": key.name,
-                "kind": "prefix" if isinstance(key, Lease) and key.keep else key.kind,
-                "caches": [side.cache.id for side in key.sides],
+                "kind": key.kind,
+                "caches": [region.cache.id for region in key.regions],
                 "tokens": key.tokens(),
                 "holds": len(key.holds),
-                "expires_s": round(max(0.0, key.deadline - now), 3),
+                "expires_s": round(max(0.0, key.deadline - self._runtime.now()), 3),
             }
             for key in itertools.islice(self.live.values(), _LISTED)
         ]

@@ -38,6 +38,18 @@ class Cache(Held):
                 f"tag differs: cache {self.id} has {self.tag!r:.200}, the other side {tag!r:.200}"
             )
 
+    def status(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "tag": self.tag,
+            "device": self.device,
+            "bytes": layouts.nbytes(self.layout),
+            "holds": len(self.holds),
+            "freed": self.freed,
+            "asleep": self.asleep,
+            **layouts.summary(self.layout),
+        }
+
 
 class CacheManager:
     def __init__(
@@ -69,6 +81,13 @@ class CacheManager:
             raise NotFoundError(f"no cache {id}: it was freed, or belongs to another daemon")
         return cache
 
+    def sharing(self, cache: Cache) -> list[Cache]:
+        """The caches in its allocation, itself included, but for those that are going."""
+        if (allocation := cache.memory.allocation) is None:
+            return [cache]
+        found = [each for each in self.caches.values() if each.memory.allocation is allocation]
+        return [each for each in found if each.holds or not each.freed]
+
     def free(self, cache: Cache) -> None:
         """Refuse its id from now on. It goes when its last key and transfer have ended."""
         if not cache.freed:
@@ -83,18 +102,3 @@ class CacheManager:
             with self._runtime.lock:
                 del self.caches[cache.id], cache.memory
                 cache.gone.fire()
-
-    def status(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "id": cache.id,
-                "tag": cache.tag,
-                "device": cache.device,
-                "bytes": layouts.nbytes(cache.layout),
-                "holds": len(cache.holds),
-                "freed": cache.freed,
-                "asleep": cache.asleep,
-                **layouts.summary(cache.layout),
-            }
-            for cache in self.caches.values()
-        ]

@@ -1,11 +1,11 @@
-"""What has landed in a destination, layer by layer."""
+"""The progress of a transfer: which layers may move, what has landed, and its account."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from kvlink.cache.layout import width
 from kvlink.errors import BusyError, InvalidRequestError, KVLinkError
-from kvlink.types import TokenRange
+from kvlink.types import TokenRange, TransferResult
 from kvlink.wire.peer import Layout, Slice
 
 Waiter = Callable[[KVLinkError | None], None]
@@ -116,28 +116,46 @@ class Gate:
             self.layers.update(layers)
 
 
-@dataclass(slots=True)
-class Stopwatch:
-    """A moment is wire if any stripe moves, else queue if anything is in line, else wait."""
+@dataclass(slots=True, eq=False)
+class Account:
+    """What one transfer has moved and where its time went: ours, a peer's or an expect's.
 
+    A moment is wire if any stripe moves, else queue if anything is in line, else wait.
+    """
+
+    operation: str  # as events and metrics name it
+    started: float
+    key: str | None = None
+    traceparent: str | None = None
+    key_traceparent: str | None = None
+    peers: Sequence[str] = ()
+    transport: str = "none"
+    nbytes: int = 0
+    tokens: int | None = None
+    meta: bytes = b""
+    paths: tuple[str, ...] = ()
+    seconds: float = 0.0  # up to its last change
+    queue_s: float = 0.0
+    wire_s: float = 0.0
     _queued: int = 0
     _moving: int = 0
-    _since: float = 0.0
-    _queue_s: float = 0.0
-    _wire_s: float = 0.0
 
-    def change(self, now: float, queued: int, moving: int) -> None:
+    def change(self, now: float, queued: int = 0, moving: int = 0) -> None:
         """So many more, or fewer, are now in line and moving."""
+        before, self.seconds = self.seconds, now - self.started
         if self._moving:
-            self._wire_s += now - self._since
+            self.wire_s += self.seconds - before
         elif self._queued:
-            self._queue_s += now - self._since
-        self._since = now
+            self.queue_s += self.seconds - before
         self._queued += queued
         self._moving += moving
 
-    def split(self, started: float, now: float) -> tuple[float, float, float]:
-        """Queue, wait and wire, which add up to `now - started`."""
-        self.change(now, 0, 0)
-        wait_s = now - started - self._queue_s - self._wire_s
-        return self._queue_s, wait_s if wait_s > 0 else 0.0, self._wire_s
+    def landed(self, nbytes: int, path: str) -> None:
+        self.nbytes += nbytes
+        if path not in self.paths:
+            self.paths = tuple(sorted((*self.paths, path)))
+
+    def result(self) -> TransferResult:
+        wait_s = max(0.0, self.seconds - self.queue_s - self.wire_s)
+        moved = self.nbytes, self.tokens, self.seconds, self.transport, self.meta, self.paths
+        return TransferResult(*moved, self.queue_s, wait_s, self.wire_s)

@@ -26,8 +26,8 @@ from kvlink.client.cache import Cache
 from kvlink.client.client import Client
 from kvlink.client.embedded import Embedded
 from kvlink.daemon.config import load
-from kvlink.entity import lending
 from kvlink.errors import InvalidRequestError, KVLinkError, printable
+from kvlink.link import bench as lending
 from kvlink.transport import require_known
 from kvlink.types import Ints, Region
 from kvlink.wire import control as calls
@@ -91,7 +91,7 @@ def bench(
         node = stack.enter_context(Client(home))
         peer = node.link(address, transport=transport)
         borrow = calls.Borrow(calls.PeerRef(peer.address, False), layout, lending.FILL_S)
-        source: int = home.wait(borrow, lending.FILL_S)
+        source: int = home.call(borrow, lending.FILL_S)
 
         import torch  # only now, so that other commands and a refusal are quick
 

@@ -97,7 +97,7 @@ def _turn(
     cache: int, control: str | None, config: Path | None, *, asleep: bool, json: bool
 ) -> None:
     with connect(control, config) as node:
-        turn(node._home, cache, asleep=asleep)
+        turn(node._daemon, cache, asleep=asleep)
     line = f"cache {cache} is {'asleep' if asleep else 'awake'}"
     show.result({"cache": cache, "asleep": asleep}, line, json=json)
 

@@ -13,12 +13,13 @@ import typer
 import zmq
 
 import kvlink
+from kvlink import address
 from kvlink import address as addresses
 from kvlink.cli import show
 from kvlink.cli.options import Config, Control, find_control
 from kvlink.daemon.config import load
 from kvlink.daemon.monitoring.logs import words
-from kvlink.runtime import mailbox
+from kvlink.runtime import zeromq
 
 _JOIN_S = 5.0
 _QUIET_MS = 500  # then we ask whether the daemon is still there
@@ -32,7 +33,7 @@ def events(
 ) -> None:
     """Print the daemon's link, key, transfer and pool events as they happen, until Ctrl-C."""
     settings = load(config, control=control)
-    control = mailbox.endpoint(settings.control or find_control())
+    control = address.endpoint(settings.control or find_control())
     with (
         contextlib.suppress(KeyboardInterrupt),
         kvlink.connect(control, secret=settings.secret) as node,
@@ -45,11 +46,9 @@ def events(
         if endpoint.startswith("tcp://"):
             if not settings.secret:
                 raise kvlink.AuthError(f"the events at {endpoint} need the daemon's secret")
-            socket.ipv6 = "[" in endpoint
-            socket.curve_serverkey = zmq.curve_public(mailbox.server_key(settings.secret))
-            socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+            zeromq.secure(socket, endpoint, settings.secret)
         socket.subscribe(b"")
-        socket.connect(mailbox.resolved(endpoint))
+        socket.connect(zeromq.resolved(endpoint))
         if not socket.poll(int(_JOIN_S * 1000)):  # the daemon greets each subscriber
             raise kvlink.LinkError(
                 f"no events came from {endpoint} in {_JOIN_S:g} s: check its reach and secret"

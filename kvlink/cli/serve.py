@@ -55,35 +55,38 @@ def serve(
     with contextlib.ExitStack() as stack:
         with _stop_signals() as bell:
             daemon = stack.enter_context(contextlib.closing(Daemon(settings)))
-            where = {"address": daemon.address, "control": daemon.core.control}
+            where = {"address": daemon.address, "control": daemon.core.ports.control}
             line = "listening on {address}, control at {control}".format_map(where)
-            if daemon.core.metrics:
-                where["metrics"] = daemon.core.metrics
-                line += f", metrics at http://{daemon.core.metrics}/metrics"
+            if daemon.core.ports.metrics:
+                where["metrics"] = daemon.core.ports.metrics
+                line += f", metrics at http://{daemon.core.ports.metrics}/metrics"
             show.result(where, line, json=json)
             systemd.send("READY=1", f"STATUS={printable(line)}")
             _run(daemon, bell)
-        if not daemon.core.context.admission.draining:
+        if not daemon.core.admission.draining:
             systemd.send("STOPPING=1")
 
 
 def _run(daemon: Daemon, bell: "_Bell") -> None:
     """Until SIGINT, or the end of a drain. The watchdog is fed during the drain too."""
-    context, drain = daemon.core.context, daemon.core.drain
-    drain.on_change, interval_s, told = bell.ring, systemd.ping_interval_s(), math.inf
-    while not drain.done:
+    runtime, drain = daemon.runtime, daemon.drain
+    interval_s, told = systemd.ping_interval_s(), math.inf
+    with runtime.lock:
+        drain.begun.then(bell.ring)
+        drain.ended.then(bell.ring)
+    while not drain.ended.fired:
         if drain.deadline < told:
             told = drain.deadline
-            usec = int((max(0.0, told - context.now()) + _CLOSE_S) * 1e6)
+            usec = int((max(0.0, told - runtime.now()) + _CLOSE_S) * 1e6)
             systemd.send("STOPPING=1", "STATUS=draining", f"EXTEND_TIMEOUT_USEC={usec}")
         rung = bell.wait(interval_s)
         if signal.SIGINT in rung:
             return
         if signal.SIGTERM in rung:
             _die_on_signals()
-            with context.lock:
+            with runtime.lock:
                 drain.begin()
-        elif not rung and daemon.healthy():
+        elif not rung and daemon.core.healthy():
             systemd.send("WATCHDOG=1")
         elif not rung:
             log.warning("the daemon is not healthy, so the watchdog gets no ping")

@@ -6,15 +6,13 @@ from collections.abc import Sequence
 
 from kvlink.errors import InvalidRequestError
 from kvlink.types import MAX_REGIONS, Link, Region, at_most
-from kvlink.wire import control as calls
+from kvlink.wire import control
 from kvlink.wire.peer import TRACEPARENT
 
 Peer = Link | str
 Peers = Peer | Sequence[Peer]
 Regions = Region | Sequence[Region]
 Named = Region | str | Sequence[Region | str]  # a peer's regions, where "key" is Region("key")
-
-DAEMON_S = 30.0  # for an answer that needs no peer
 
 
 def seconds(name: str, value: float) -> float:
@@ -50,32 +48,32 @@ def data(name: str, value: bytes) -> bytes:
     return bytes(value)
 
 
-def peer(value: Peer) -> calls.PeerRef:
+def peer(value: Peer) -> control.PeerRef:
     if isinstance(value, Link):
-        return calls.PeerRef(value.address, False)
+        return control.PeerRef(value.address, False)
     if isinstance(value, str):
-        return calls.PeerRef(text("an address", value), True)
+        return control.PeerRef(text("an address", value), True)
     raise InvalidRequestError(f"a peer is a link or an address, not {value!r:.80}")
 
 
-def peers(value: Peers) -> calls.Peers:
+def peers(value: Peers) -> control.Peers:
     if isinstance(value, (str, Link)) or not isinstance(value, Sequence):
         return (peer(value),)
     return tuple(map(peer, value))
 
 
-def _place(value: Region | str) -> Region:
-    place = Region(value) if isinstance(value, str) else value
-    if not isinstance(place, Region):
+def _region(value: Region | str) -> Region:
+    region = Region(value) if isinstance(value, str) else value
+    if not isinstance(region, Region):
         raise InvalidRequestError(f"a region is a kvlink.Region or a key, not {value!r:.80}")
-    if isinstance(place.target, str):
-        text("the key", place.target)
-    return place
+    if isinstance(region.target, str):
+        text("the key", region.target)
+    return region
 
 
-def places(value: Named, count: int = 1) -> calls.Places:
+def regions(value: Named, count: int = 1) -> control.Regions:
     """A lone key stands for all its `count` regions."""
     if isinstance(value, (str, Region)) or not isinstance(value, Sequence):
-        place = _place(value)
-        return (place,) * (count if count > 1 and place == Region(place.target) else 1)
-    return tuple(map(_place, at_most("a list of regions", value, MAX_REGIONS)))
+        region = _region(value)
+        return (region,) * (count if count > 1 and region == Region(region.target) else 1)
+    return tuple(map(_region, at_most("a list of regions", value, MAX_REGIONS)))

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from kvlink.cache.memory.host import Mapped
 from kvlink.client import arguments
+from kvlink.client.connection import Connection
 from kvlink.client.handle import Handle
-from kvlink.client.home import Home
 from kvlink.errors import ClosedError
 from kvlink.types import Blocks, Region, Tokens, whole_number
-from kvlink.wire import control as calls
+from kvlink.wire import control
 from kvlink.wire.peer import Layout
 
 if TYPE_CHECKING:
@@ -19,18 +19,18 @@ if TYPE_CHECKING:
 _TURN_S = 600.0
 
 
-def turn(home: Home, cache_id: int, *, asleep: bool) -> None:
-    home.wait(calls.Sleep(_TURN_S, cache_id, asleep), _TURN_S)
+def turn(daemon: Connection, cache_id: int, *, asleep: bool) -> None:
+    daemon.call(control.Sleep(_TURN_S, cache_id, asleep), _TURN_S)
 
 
 class Cache:
     """Made by `Client.allocate` or `Client.register`. `tensors` has one entry a layer."""
 
     def __init__(
-        self, home: Home, id: int, tensors: list[Any], tag: str, known: dict[int, "Facts"]
+        self, daemon: Connection, id: int, tensors: list[Any], tag: str, known: dict[int, "Facts"]
     ) -> None:
         self.id, self.tensors = id, tensors
-        self._home, self._tag, self._known = home, tag, known
+        self._daemon, self._tag, self._known = daemon, tag, known
 
     @property
     def tag(self) -> str:
@@ -39,7 +39,7 @@ class Cache:
 
     @tag.setter
     def tag(self, tag: str) -> None:
-        self._home.wait(calls.SetTag(self.id, arguments.text("tag", tag)), arguments.DAEMON_S)
+        self._daemon.call(control.SetTag(self.id, arguments.text("tag", tag)))
         self._tag = tag
 
     def region(
@@ -59,12 +59,12 @@ class Cache:
 
         Leave its tensors alone until `wake`. A BusyError while transfers use the cache.
         """
-        turn(self._home, self.id, asleep=True)
+        turn(self._daemon, self.id, asleep=True)
 
     def wake(self) -> None:
         """Put it back in use, with the same id and tensors. Memory that returns is zeroed."""
-        turn(self._home, self.id, asleep=False)
-        if not self._home.embedded and (facts := self._known.get(self.id)):
+        turn(self._daemon, self.id, asleep=False)
+        if not self._daemon.embedded and (facts := self._known.get(self.id)):
             facts.populate()
 
     def free(self) -> Handle[None]:
@@ -73,12 +73,11 @@ class Cache:
         Its tensors stay valid while they are referenced.
         """
         self._known.pop(self.id, None)
-        handle, home = Handle[None](), self._home
+        handle = Handle[None]()
         try:
-            home.acknowledged(home.new_id(), calls.Free(self.id), handle, arguments.DAEMON_S)
+            self._daemon.acknowledged(self._daemon.new_id(), control.Free(self.id), handle)
         except ClosedError:
-            handle = Handle()
-            handle._end(None)
+            (handle := Handle[None]())._end(None)
         return handle
 
     def __repr__(self) -> str:

@@ -10,16 +10,15 @@ from kvlink.cache import layout as layouts
 from kvlink.cache.memory import Memory, fits
 from kvlink.cache.memory.host import Mapped, Segment
 from kvlink.client import arguments
-from kvlink.client.arguments import DAEMON_S, Named, Peer, Peers, Regions
+from kvlink.client.arguments import Named, Peer, Peers, Regions
 from kvlink.client.cache import Cache, Facts
-from kvlink.client.controls import Controls
+from kvlink.client.connection import DAEMON_S, Connection
 from kvlink.client.handle import Handle
-from kvlink.client.home import Home
 from kvlink.client.readiness import DeviceEvent, Readiness
 from kvlink.client.transfers import Lease, Transfer
 from kvlink.errors import CapacityError, InvalidRequestError, KVLinkError
 from kvlink.types import MAX_LAYERS, CheckResult, KeyInfo, Link, Shard, at_most, whole_number
-from kvlink.wire import control as calls
+from kvlink.wire import control
 from kvlink.wire.peer import Layout
 
 if TYPE_CHECKING:
@@ -30,6 +29,8 @@ if TYPE_CHECKING:
 L = TypeVar("L", Lease, Transfer)
 
 _ALLOCATE_S = 600.0
+_MAX_KEYS = 1 << 20
+_DRAIN_S = 1e9  # for the default grace period, which only the daemon knows
 
 
 def start(
@@ -53,26 +54,25 @@ def connect(control: str, *, timeout_s: float = 5, secret: str | None = None) ->
     return Client(Standalone(control, arguments.seconds("timeout_s", timeout_s), secret))
 
 
-class Client(Controls):
+class Client:
     """Made by `kvlink.start` or `kvlink.connect`. Any thread may call it."""
 
-    def __init__(self, home: Home) -> None:
-        self._home, self._readiness = home, Readiness()
+    def __init__(self, daemon: Connection) -> None:
+        self._daemon, self._readiness = daemon, Readiness()
         self._known: dict[int, Facts] = {}
 
     @property
     def address(self) -> str:
         """The "host:port" that peers link to."""
-        return self._home.address
+        return self._daemon.address
 
     def status(self) -> dict[str, Any]:
         """Plain data, as `kvlink status --json` prints it."""
-        report: calls.Report = self._home.wait(calls.Status(), 5)
-        return report.data
+        return self._daemon.call(control.Status(), 5).data
 
     def close(self) -> None:
         """Stop this client's transfers and free its caches; an embedded daemon stops too."""
-        self._home.close()
+        self._daemon.close()
         self._known.clear()
 
     def __enter__(self) -> Self:
@@ -103,20 +103,22 @@ class Client(Controls):
         if form.strides and form.strides[0] * form.shape[0] >= 1 << 62:
             raise CapacityError(f"cannot allocate tensors of shape {form.shape}")
         layout = layouts.describe([form], count, axes, block_size, shard)
-        if not self._home.shares_memory:
+        if not self._daemon.shares_memory:
             raise InvalidRequestError(
                 "this client is not on its daemon's host, so it maps no cache"
             )
         device = devices.resolve(device)
-        call = calls.Allocate(layout, arguments.text("tag", tag), device, not self._home.embedded)
-        allocated: calls.Allocated = self._home.wait(call, _ALLOCATE_S)
-        cache = Cache(self._home, allocated.cache_id, [], tag, self._known)
+        call = control.Allocate(
+            layout, arguments.text("tag", tag), device, not self._daemon.embedded
+        )
+        allocated = self._daemon.call(call, _ALLOCATE_S)
+        cache = Cache(self._daemon, allocated.cache_id, [], tag, self._known)
         try:
             whole: Mapped | torch.Tensor
             if allocated.exported is not None:
                 whole = devices.attach(allocated.exported, device)
             elif device != "cpu":
-                whole = devices.adopt(allocated.memory.allocation.whole)
+                whole = devices.adopt(allocated.memory.whole)
             else:
                 whole = _mapping(allocated.memory)
             cache.tensors = tensors.over(whole, layout, dtype)
@@ -144,51 +146,48 @@ class Client(Controls):
         forms, memory = survey(entries)
         layout = layouts.describe(forms, len(entries), axes, block_size, shard)
         call = self._registration(layout, arguments.text("tag", tag), memory)
-        allocated: calls.Allocated = self._home.wait(call, DAEMON_S)
+        allocated = self._daemon.call(call)
         self._known[allocated.cache_id] = Facts(layout, memory.device, None)
-        return Cache(self._home, allocated.cache_id, entries, tag, self._known)
+        return Cache(self._daemon, allocated.cache_id, entries, tag, self._known)
 
-    def _registration(self, layout: Layout, tag: str, memory: Memory) -> calls.Call:
+    def _registration(
+        self, layout: Layout, tag: str, memory: Memory
+    ) -> control.Call[control.Allocated]:
         for id, facts in list(self._known.items()):
             if facts.device == memory.device and (extent := facts.extent()):
                 offsets = memory.bases - extent[0]
                 if fits(layout, offsets, extent[1]):
-                    return calls.Alias(layout, tag, id, offsets.tobytes())
-        if not self._home.embedded:
+                    return control.Alias(layout, tag, id, offsets.tobytes())
+        if not self._daemon.embedded:
             raise InvalidRequestError(
                 "a standalone daemon cannot reach this process's memory: register views of a "
                 "cache from allocate(), or embed the daemon with kvlink.start()"
             )
-        return calls.Register(layout, tag, memory)
+        return control.Register(layout, tag, memory)
 
     def link(self, address: str, *, transport: str = "auto", timeout_s: float = 10) -> Link:
         """Link to a peer, and keep it linked. Again, it changes only a transport that is named."""
         timeout_s = arguments.seconds("timeout_s", timeout_s)
         peer, transport = arguments.peer(address), arguments.text("transport", transport)
-        link: Link = self._home.wait(calls.MakeLink(peer.address, transport, timeout_s), timeout_s)
-        return link
+        return self._daemon.call(control.MakeLink(peer.address, transport, timeout_s), timeout_s)
 
     def check(self, peer: Peer, *, timeout_s: float = 5) -> CheckResult:
         """One round trip to the peer's daemon."""
         timeout_s = arguments.seconds("timeout_s", timeout_s)
-        result: CheckResult = self._home.wait(
-            calls.Check(arguments.peer(peer), timeout_s), timeout_s
-        )
-        return result
+        return self._daemon.call(control.Check(arguments.peer(peer), timeout_s), timeout_s)
 
     def unlink(self, peer: Peer, *, force: bool = False, timeout_s: float = 60) -> None:
         """Wait for the link's transfers, or with `force` cancel them, and then end it."""
         timeout_s = arguments.seconds("timeout_s", timeout_s)
-        self._home.wait(
-            calls.Unlink(arguments.peer(peer).address, bool(force), timeout_s), timeout_s
+        self._daemon.call(
+            control.Unlink(arguments.peer(peer).address, bool(force), timeout_s), timeout_s
         )
 
     def stat(self, key: str, peer: Peer | None = None, *, timeout_s: float = 5) -> KeyInfo:
         """What a key holds, at a peer or here."""
         timeout_s = arguments.seconds("timeout_s", timeout_s)
         at = None if peer is None else arguments.peer(peer)
-        info: KeyInfo = self._home.wait(calls.Stat(_key(key), at, timeout_s), timeout_s)
-        return info
+        return self._daemon.call(control.Stat(_key(key), at, timeout_s), timeout_s)
 
     def publish(
         self,
@@ -207,13 +206,15 @@ class Client(Controls):
         `keep` makes a prefix, which pulls never consume. With `layered`, each layer is read only
         after `lease.layer_ready`.
         """
-        places, ttl_s = arguments.places(region), arguments.seconds("ttl_s", ttl_s)
+        regions, ttl_s = arguments.regions(region), arguments.seconds("ttl_s", ttl_s)
         meta = arguments.data("meta", meta)
         trace = arguments.traceparent(traceparent)
         return self._begin(
-            Lease(self._home, self._readiness),
-            lambda gated: calls.Publish(_key(key), places, ttl_s, bool(keep), meta, gated, trace),
-            places,
+            Lease(self._daemon, self._readiness),
+            lambda gated: control.Publish(
+                _key(key), regions, ttl_s, bool(keep), meta, gated, trace
+            ),
+            regions,
             ready=ready,
             layered=layered,
         )
@@ -226,17 +227,21 @@ class Client(Controls):
         *,
         timeout_s: float = 30,
         consume: bool = True,
+        wait: bool = False,
         traceparent: str | None = None,
     ) -> Transfer:
-        """Fill `into` from one peer, or from all ranks of a group."""
+        """Fill `into` from one peer, or from all ranks of a group.
+
+        With `wait`, a key that is not published yet is waited for, within `timeout_s`.
+        """
         refs, timeout_s = arguments.peers(peers), arguments.seconds("timeout_s", timeout_s)
-        targets = arguments.places(into)
-        sources = arguments.places(source, len(targets))
+        targets = arguments.regions(into)
+        sources = arguments.regions(source, len(targets))
         trace = arguments.traceparent(traceparent)
         return self._begin(
-            Transfer(self._home, self._readiness),
-            lambda gated: calls.Pull(
-                refs, sources, targets, timeout_s, bool(consume), gated, trace
+            Transfer(self._daemon, self._readiness),
+            lambda gated: control.Pull(
+                refs, sources, targets, timeout_s, bool(consume), gated, trace, bool(wait)
             ),
             targets,
         )
@@ -255,12 +260,12 @@ class Client(Controls):
     ) -> Transfer:
         """Send each peer its share of `region`. It succeeds when they say that it has landed."""
         refs, timeout_s = arguments.peers(peers), arguments.seconds("timeout_s", timeout_s)
-        sources, meta = arguments.places(region), arguments.data("meta", meta)
-        targets = arguments.places(to, len(sources))
+        sources, meta = arguments.regions(region), arguments.data("meta", meta)
+        targets = arguments.regions(to, len(sources))
         trace = arguments.traceparent(traceparent)
         return self._begin(
-            Transfer(self._home, self._readiness),
-            lambda gated: calls.Push(refs, sources, targets, timeout_s, meta, gated, trace),
+            Transfer(self._daemon, self._readiness),
+            lambda gated: control.Push(refs, sources, targets, timeout_s, meta, gated, trace),
             sources,
             ready=ready,
             layered=layered,
@@ -270,12 +275,12 @@ class Client(Controls):
         self, key: str, region: Regions, *, timeout_s: float = 30, traceparent: str | None = None
     ) -> Transfer:
         """The receiver's side of pushes to `key`. It ends when they cover `region`."""
-        places, timeout_s = arguments.places(region), arguments.seconds("timeout_s", timeout_s)
+        regions, timeout_s = arguments.regions(region), arguments.seconds("timeout_s", timeout_s)
         trace = arguments.traceparent(traceparent)
         return self._begin(
-            Transfer(self._home, self._readiness),
-            lambda gated: calls.Expect(_key(key), places, timeout_s, gated, trace),
-            places,
+            Transfer(self._daemon, self._readiness),
+            lambda gated: control.Expect(_key(key), regions, timeout_s, gated, trace),
+            regions,
         )
 
     def copy(
@@ -287,72 +292,115 @@ class Client(Controls):
         traceparent: str | None = None,
     ) -> Transfer:
         """Copy between this daemon's caches."""
-        sources, targets = arguments.places(region), arguments.places(into)
+        sources, targets = arguments.regions(region), arguments.regions(into)
         timeout_s = arguments.seconds("timeout_s", timeout_s)
         trace = arguments.traceparent(traceparent)
         return self._begin(
-            Transfer(self._home, self._readiness),
-            lambda gated: calls.Copy(sources, targets, timeout_s, gated, trace),
+            Transfer(self._daemon, self._readiness),
+            lambda gated: control.Copy(sources, targets, timeout_s, gated, trace),
             targets,
             also=sources,
         )
 
     def renew(self, key: str, peers: Peers | None = None, *, timeout_s: float = 10) -> Handle[None]:
         """Start a key's time again, here or at `peers`."""
-        return self._about(calls.Renew, key, peers, timeout_s)
+        return self._about(control.Renew, key, peers, timeout_s)
 
     def release(
         self, key: str, peers: Peers | None = None, *, timeout_s: float = 10
     ) -> Handle[None]:
         """End a key, here or at `peers`. One that has already ended is no error."""
-        return self._about(calls.Release, key, peers, timeout_s)
+        return self._about(control.Release, key, peers, timeout_s)
+
+    def pause(self) -> None:
+        """Refuse new keys and transfers, ours and peers', with BusyError. Running ones go on."""
+        self._daemon.call(control.Pause(DAEMON_S, True))
+
+    def resume(self) -> None:
+        """Take new work again."""
+        self._daemon.call(control.Pause(DAEMON_S, False))
+
+    def abort(
+        self, keys: str | Iterable[str] | None = None, *, all: bool = False
+    ) -> dict[str, list[str]]:
+        """End keys and their transfers, or with `all` every key and transfer, and wait for that.
+
+        Returns the keys as {"aborted": [...], "not_found": [...]}.
+        """
+        if (keys is None) != bool(all):
+            raise InvalidRequestError("abort takes either keys or all=True")
+        names = None
+        if keys is not None:
+            several = isinstance(keys, Iterable) and not isinstance(keys, str | bytes)
+            given = at_most("keys", keys, _MAX_KEYS) if several else [keys]
+            names = tuple(arguments.text("a key", key) for key in given)  # type: ignore[arg-type]
+        return self._daemon.call(control.Abort(DAEMON_S, names)).data
+
+    def drain(self, grace_s: float | None = None) -> dict[str, list[str]]:
+        """Take no new work, and wait until every key and transfer has ended. `serve` then exits.
+
+        What outlasts `grace_s`, by default the setting `drain_grace_s`, is aborted. Returns those
+        keys as {"aborted": [...]}.
+        """
+        if grace_s is not None:
+            grace_s = 0.0 if grace_s == 0 else arguments.seconds("grace_s", grace_s)
+        wait_s = _DRAIN_S if grace_s is None else min(_DRAIN_S, grace_s + DAEMON_S)
+        return self._daemon.call(control.Drain(wait_s, grace_s), wait_s).data
+
+    def switch_role(self, role: str) -> None:
+        """Show peers another role: "prefill", "decode" or "mixed". Links and keys stay."""
+        self._daemon.call(control.SwitchRole(DAEMON_S, arguments.text("role", role)))
 
     def _emit(self, kind: Any, **fields: Any) -> None:
         """Give the daemon's subscribers a pool event of plain data. It never waits or fails."""
         with contextlib.suppress(KVLinkError):
-            self._home.tell(calls.Emit(kind, fields))
+            self._daemon.tell(control.Emit(kind, fields))
 
     def _about(
         self,
-        kind: type[calls.Renew | calls.Release],
+        kind: type[control.Renew | control.Release],
         key: str,
         peers: Peers | None,
         timeout_s: float,
     ) -> Handle[None]:
         refs = None if peers is None else arguments.peers(peers)
         call = kind(_key(key), refs, arguments.seconds("timeout_s", timeout_s))
-        return self._home.submit(self._home.new_id(), call, Handle[None]())
+        return self._daemon.start(call)
 
     def _begin(
         self,
         handle: L,
-        make: Callable[[bool], calls.Call],
-        ours: calls.Places,
+        make: Callable[[bool], control.Call[Any]],
+        ours: control.Regions,
         *,
-        also: calls.Places = (),
+        also: control.Regions = (),
         ready: DeviceEvent | None = None,
         layered: bool = False,
     ) -> L:
         """Submit a call that is gated until the engine's devices are done with our regions."""
-        for place in ours + also:
-            facts = self._known.get(place.target)  # type: ignore[arg-type]
+        for region in ours + also:
+            facts = self._known.get(region.target)  # type: ignore[arg-type]
             if facts and facts.device != "cpu" and facts.device not in handle._devices:
                 handle._devices += (facts.device,)
-            handle._regions.append((place, facts))
+            handle._regions.append((region, facts))
         del handle._regions[len(ours) :]
         handle._layered = bool(layered)
         marked = () if layered else handle._devices
         events = self._readiness.events(marked, ready) if marked or ready is not None else []
         call = make(bool(layered or events))
-        if isinstance(handle, Lease):
-            self._home.acknowledged(handle._id, call, handle, DAEMON_S)
-        else:
-            self._home.submit(handle._id, call, handle)
-        if layered:
-            handle._before = events
-        elif events:
-            handle._open(None, events)
-        return handle
+        try:
+            if isinstance(handle, Lease):
+                self._daemon.acknowledged(handle._id, call, handle)
+            else:
+                self._daemon.submit(handle._id, call, handle)
+            if layered:
+                handle._before = events
+            elif events:
+                handle._open(None, events)
+            return handle
+        except BaseException:  # the caller gets no handle, and could not stop it
+            handle.cancel()
+            raise
 
 
 def _key(key: str) -> str:
@@ -360,9 +408,8 @@ def _key(key: str) -> str:
 
 
 def _mapping(shared: Any) -> Mapped:
-    if isinstance(shared, Memory):
-        assert isinstance(shared.allocation, Segment)
-        return shared.allocation.mapped
+    if isinstance(shared, Segment):
+        return shared.mapped
     if shared is None:
         raise CapacityError("cannot receive the cache's memory: this process is out of descriptors")
     with shared:

@@ -1,53 +1,70 @@
-"""A daemon on threads in this process. Calls go straight in."""
+"""A daemon on threads in this process."""
 
 import atexit
+import contextlib
 import os
 from collections import deque
+from typing import Any
 
-from kvlink.client.home import Home
+from kvlink.client.connection import Connection
+from kvlink.client.handle import Handle
 from kvlink.daemon.daemon import Daemon
 from kvlink.daemon.session import Session
-from kvlink.errors import ClosedError
+from kvlink.errors import ClosedError, KVLinkError
 from kvlink.settings import Settings
-from kvlink.wire import control as calls
+from kvlink.wire import control
 
-# Planned on a worker, so that they cost the caller next to nothing.
-_DEFERRED = (calls.Pull, calls.Push, calls.Copy, calls.Ready)
+# These have taken effect when they return, though nobody waits for their answer.
+_AT_ONCE = (control.Expect, control.Cancel, control.Renew, control.Release)
 
 
-class Embedded(Home):
+class Embedded(Connection):
     embedded = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self._daemon = Daemon(settings, embedded=True)
-        self.address, self._context = self._daemon.address, self._daemon.core.context
-        self._session = Session(self._daemon.core, self.answered)
-        self._inbox: deque[tuple[int, calls.Call]] = deque()
-        self._pid = os.getpid()
+        self._inbox: deque[tuple[int, control.Call[Any]]] = deque()
+        self._stopped = Handle[None]()
+        self._stopping = False
+        self.daemon = daemon = Daemon(settings, embedded=True)
+        self.address, self._runtime = daemon.address, daemon.runtime
+        self._session = Session(daemon.core, daemon.drain, self.answered)
         atexit.register(self.close)  # threads must not write tensors that the exit is freeing
 
-    def post(self, id: int, call: calls.Call) -> None:
+    def post(self, id: int, call: control.Call[Any]) -> None:
         self._inbox.append((id, call))
-        if isinstance(call, _DEFERRED):
-            self._context.hurry()
-            self._context.runtime.soon(self._drain)
-        elif isinstance(call, calls.Emit):  # its caller may hold a lock that a callback needs
-            self._context.runtime.soon(self._drain)
-        else:
-            self._drain()
+        self._runtime.post(self._handle_calls)
+        if isinstance(call, _AT_ONCE):
+            with contextlib.suppress(KVLinkError):
+                self.call(control.Alive())
 
-    def _drain(self) -> None:
-        with self._context.lock:
-            while self._inbox:
-                self._session.handle(*self._inbox.popleft())
+    def _handle_calls(self) -> None:
+        """A thread of the daemon's takes each call, and then does the I/O that it starts."""
+        runtime = self._runtime
+        runtime.hurry()
+        while self._inbox:
+            with runtime.lock:
+                if len(self._inbox) == 1:
+                    runtime.finishing()
+                if self._inbox:
+                    self._session.handle(*self._inbox.popleft())
+                if not self._inbox:
+                    return
 
     def close(self) -> None:
+        if os.getpid() == self.pid:
+            self.closed = self.closed or ClosedError("the client has closed")
+            self._runtime.post(self._stop)
+            self._stopped.result()
         atexit.unregister(self.close)
-        if os.getpid() != self._pid:  # a fork has the sockets, but none of the threads
-            return
-        error = ClosedError("the client has closed")
-        with self._lock:
-            self.closed = error
-        self._daemon.close()
-        self.end_all(error)
+
+    def _stop(self) -> None:
+        with self._runtime.lock:
+            if self._stopping:
+                return
+            self._stopping = True
+        try:
+            self.daemon.close()
+        finally:
+            self.end_all(ClosedError("the client has closed"))
+            self._stopped._end(None)

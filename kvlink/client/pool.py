@@ -17,7 +17,7 @@ from kvlink.client.client import Client
 from kvlink.client.transfers import Transfer
 from kvlink.errors import CapacityError, InvalidRequestError, KVLinkError
 from kvlink.types import Region, at_most
-from kvlink.wire import control as calls
+from kvlink.wire import control
 
 _pools: "weakref.WeakValueDictionary[int, BlockPool]" = weakref.WeakValueDictionary()  # by cache
 
@@ -61,7 +61,7 @@ class BlockPool:
         ids = self._ids(token_ids)
         chain = self._grown([root], ids)
         # Only the daemon knows of every sleep: an operator may have ordered it.
-        report = self._node._home.wait(calls.Epoch(self.cache.id), arguments.DAEMON_S)
+        report = self._node._daemon.call(control.Epoch(self.cache.id))
         with self._lock:
             if report.data["epoch"] > self._epoch:
                 self._epoch = report.data["epoch"]

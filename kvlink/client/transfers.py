@@ -5,20 +5,20 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from kvlink.client.cache import Facts
+from kvlink.client.connection import Connection
 from kvlink.client.handle import Handle
-from kvlink.client.home import Home
 from kvlink.client.readiness import DeviceEvent, Readiness
 from kvlink.errors import InvalidRequestError, KVLinkError
 from kvlink.types import Region, TransferResult, whole_number
-from kvlink.wire import control as calls
+from kvlink.wire import control
 
 T = TypeVar("T")
 
 
 class _Layered(Handle[T]):
-    def __init__(self, home: Home, readiness: Readiness) -> None:
-        super().__init__()
-        self._home, self._readiness, self._id = home, readiness, home.new_id()
+    def __init__(self, daemon: Connection, readiness: Readiness) -> None:
+        self._daemon, self._readiness, self._id = daemon, readiness, daemon.new_id()
+        super().__init__(daemon.canceller(self._id))
         self._regions: list[tuple[Region, Facts | None]] = []  # our own
         self._layered = False
         self._devices: tuple[str, ...] = ()
@@ -32,12 +32,14 @@ class _Layered(Handle[T]):
         self._open(layers, [*self._before, *self._readiness.events(self._devices, ready)])
 
     def _open(self, layers: tuple[int, ...] | None, events: Iterable[DeviceEvent]) -> None:
-        self._readiness.after(events, self, lambda: self._home.tell(calls.Ready(self._id, layers)))
+        self._readiness.after(
+            events, self, lambda: self._daemon.tell(control.Ready(self._id, layers))
+        )
 
     def _own_layer(self, layer: int) -> int:
         layer = whole_number("layer", layer)
-        for place, facts in self._regions:
-            named = place.layers is None or layer in place.layers
+        for region, facts in self._regions:
+            named = region.layers is None or layer in region.layers
             if named and (facts is None or layer in facts.layers):
                 return layer
         raise InvalidRequestError(f"layer {layer} is not one of this region's")
@@ -54,20 +56,17 @@ class Transfer(_Layered[TransferResult]):
 
     def layer(self, layer: int) -> Handle[None]:
         """A handle that ends when this layer has landed, or the transfer has failed."""
-        call = calls.Layer(self._id, self._own_layer(layer))
-        home, id = self._home, self._home.new_id()
-        handle = Handle[None]()
+        call = control.Layer(self._id, self._own_layer(layer))
+        daemon, id = self._daemon, self._daemon.new_id()
+        handle = Handle[None](self.cancel)
 
         def ended() -> None:
-            outcome = self._outcome[0]
-            outcome = outcome if isinstance(outcome, KVLinkError) else None
-            home.answered(id, outcome)
-            handle._end(outcome)
+            daemon.answered(id, self._outcome if isinstance(self._outcome, KVLinkError) else None)
 
-        handle._spawn, handle._cancel = self._spawn, self.cancel
-        if home.expect_answer(id, handle) and not self.done():
+        daemon.await_answer(id, handle)
+        if not self.done() and daemon.closed is None:
             with contextlib.suppress(KVLinkError):  # then it ends with the whole transfer
-                home.post(id, call)
+                daemon.post(id, call)
         if not self._on_end(ended):
             ended()
         return handle

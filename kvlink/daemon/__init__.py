@@ -1,1 +1,1 @@
-"""Wiring: threads, timers, the listener and the control service."""
+"""The daemon: its state, its ports, and each client's session."""

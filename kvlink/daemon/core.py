@@ -1,116 +1,117 @@
 """A daemon's state, on whatever runtime it is given."""
 
-import secrets
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvlink import address as addresses
-from kvlink.daemon.stopping import Drain
-from kvlink.entity.context import Context
-from kvlink.entity.copying import Copier
-from kvlink.entity.guest import Guest
-from kvlink.entity.links import Links
-from kvlink.entity.operation import Operation
-from kvlink.entity.server import Server
-from kvlink.errors import ClosedError, InvalidRequestError
+from kvlink.cache.keys import Keys
+from kvlink.cache.manager import CacheManager
+from kvlink.daemon.monitoring.monitor import Monitor
+from kvlink.entity.table import EntityTable
+from kvlink.errors import ClosedError
+from kvlink.link.admission import Admission
+from kvlink.link.requests import Requests
+from kvlink.link.server import Server
+from kvlink.link.table import LinkTable
 from kvlink.runtime.base import Runtime
 from kvlink.settings import Settings
-from kvlink.wire.peer import Identity
+from kvlink.transfer.copy import Copier
+from kvlink.transfer.operation import Operation
+from kvlink.transport import Paths
 
 _STALLED_S = 5.0
 
 
+class Ports(NamedTuple):
+    control: str | None = None
+    events: str | None = None
+    metrics: str | None = None
+
+
 class Core:
-    def __init__(self, settings: Settings, runtime: Runtime, address: str) -> None:
-        identity = Identity(settings.name, settings.role, secrets.token_hex(8), address)
-        self.context = context = Context(settings, runtime, identity)
-        self.links, self.server, self.copier = Links(context), Server(context), Copier(context)
-        self.operations: dict[Operation, None] = {}
-        self.drain = Drain(self)
+    def __init__(
+        self, settings: Settings, runtime: Runtime, paths: Paths, monitor: Monitor, ports: Ports
+    ) -> None:
+        self.settings, self.runtime, self.paths = settings, runtime, paths
+        self.monitor, self.ports = monitor, ports
+        self.admission = Admission(settings.name)
+        self.caches = CacheManager(settings, runtime, paths.forget)
+        self.keys = Keys(settings, runtime, monitor)
+        self.entities = EntityTable(settings, runtime, monitor.identity)
+        self.links = LinkTable(self.entities, paths, monitor)
+        self.server = Server(self.links, Requests(self.caches, self.keys, self.admission))
+        self.copier = Copier(runtime, settings.stripes)
+        self.operations: dict[Operation[Any], None] = {}  # of clients
         self.closed: ClosedError | None = None
-        self.control: str | None = None
-        self.events: str | None = None
-        self.metrics: str | None = None
-        self.loops: list[Callable[[], bool]] = []  # whether each of the home's own is working
-        self.relax: Callable[[], None] = lambda: None  # on each tick with nothing running
-        self._started = self._progress = context.now()
-        with context.lock:
-            # One config can serve a whole fleet, so our own address may be in it.
-            peers = [peer for peer in settings.peers if addresses.canonical(peer) != address]
-            for link in [self.links.get(peer, on_demand=True) for peer in peers]:
-                link.stand()
-            self._tick()
+        self._started = self._progress = runtime.now()
+
+    def start(self) -> None:
+        """Call under the lock."""
+        # One config can serve a whole fleet, so our own address may be in it.
+        for peer in self.settings.peers:
+            if addresses.canonical(peer) != self.entities.identity.address:
+                link = self.links.to(peer, on_demand=True)
+                link.kept = link.standing = True
+                link.connect()
+        self._tick()
 
     def _tick(self) -> None:
-        context, now = self.context, self.context.now()
-        context.after(min(0.5, context.settings.peer_timeout_s / 8), self._tick)
-        context.runtime.soon(self._note_progress)
-        if not self.operations and not self.server.serving:
-            self.relax()
-        self.server.tick(now)
-        for link in list(self.links.by_address.values()):
-            link.tick(now)
+        runtime, every_s = self.runtime, min(0.5, self.settings.peer_timeout_s / 8)
+        runtime.timers.urgently_at(runtime.now() + every_s, self._tick)
+        runtime.spawn(self._note_progress)
+        if not self.operations and not self.entities.working:
+            runtime.relax()
+        self.server.tick()
+        self.links.tick()
 
     def _note_progress(self) -> None:
-        with self.context.lock:
-            self._progress = self.context.now()
+        self._progress = self.runtime.now()
 
     def healthy(self) -> bool:
-        """Whether a timer has lately fired, a worker then had the lock, and every loop runs."""
-        moving = self.closed is None and self.context.now() - self._progress < _STALLED_S
-        return moving and all(working() for working in self.loops)
+        """Whether a timer has lately had the lock, and a worker has then run. It takes no lock."""
+        return self.closed is None and self.runtime.now() - self._progress < _STALLED_S
 
-    def guests_at(self, address: str) -> list[Guest]:
-        found = []
-        for guest in self.server.guests.values():
-            try:
-                if addresses.canonical(guest.peer.address) == address:
-                    found.append(guest)
-            except InvalidRequestError:
-                continue
-        return found
+    @property
+    def running(self) -> int:
+        return sum(link.running for link in self.links.outbound.values()) + len(self.copier.copies)
 
     def close(self) -> None:
         """Stop everything. It has all ended once `idle`."""
         self.closed = error = self.closed or ClosedError("the daemon has closed")
-        for operation in list(self.operations):
-            operation.fail(error)
-        for key in list(self.context.keys.unended):
-            self.context.keys.close(key, error)
+        self.runtime.for_each(self.operations, lambda operation: operation.fail(error))
+        self.runtime.for_each(self.keys.unended, lambda key: self.keys.close(key, error))
         self.server.close(error)
 
     def idle(self) -> bool:
-        return not (self.operations or self.server.serving or self.context.keys.unended)
+        return not (self.operations or self.keys.unended)
 
     def release(self) -> None:
         """After `close`, once idle. Links go last, so that a stopped push can hear its peer."""
         assert self.closed is not None
-        for link in list(self.links.by_address.values()):
+        for link in self.links:
             link.close(self.closed, bye=False)
-        for cache in list(self.context.caches.caches.values()):
-            self.context.caches.free(cache)
+        self.runtime.for_each(self.caches.caches.values(), self.caches.free)
+
+    def released(self) -> bool:
+        return not (self.caches.caches or self.entities.working or self.links.leaving)
 
     def status(self) -> dict[str, Any]:
-        context, now = self.context, self.context.now()
-        identity, links = context.identity, self.links.by_address.values()
-        guests = self.server.guests.values()
+        """Without its links and caches, of which there may be many."""
+        identity = self.entities.identity
         return {
             "name": identity.name,
             "role": identity.role,
             "address": identity.address,
             "incarnation": identity.incarnation,
-            "control": self.control,
-            "events": self.events,
-            "metrics": self.metrics,
-            "uptime_s": round(now - self._started, 3),
+            **self.ports._asdict(),
+            "uptime_s": round(self.runtime.now() - self._started, 3),
             "healthy": self.healthy(),
-            "paused": context.admission.paused,
-            "draining": context.admission.draining,
-            "links": [link.status() for link in links] + [guest.status() for guest in guests],
-            "caches": context.caches.status(),
-            "keys": context.keys.status(now),
-            "key_count": len(context.keys.live),
-            "running": sum(link.transfers for link in links) + self.copier.copies,
-            "staging_bytes": context.paths.staging_bytes,
-            "errors": dict(context.errors),
+            "paused": self.admission.paused,
+            "draining": self.admission.draining,
+            "links": [],
+            "caches": [],
+            "keys": self.keys.status(),
+            "key_count": len(self.keys.live),
+            "running": self.running,
+            "staging_bytes": self.paths.staging_bytes,
+            "errors": dict(self.monitor.errors),
         }

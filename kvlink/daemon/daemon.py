@@ -1,76 +1,107 @@
-"""The daemon, in either home: a core on real threads, a port, and perhaps a control service."""
+"""The daemon, embedded or standalone: a core on real threads, and its ports."""
 
+import contextlib
+import secrets
+import socket
 import threading
 import time
+from collections.abc import Callable
 
-from kvlink.daemon import starting
-from kvlink.daemon.core import Core
-from kvlink.daemon.listener import Listener
+from kvlink import address as addresses
+from kvlink.daemon import control
+from kvlink.daemon.admin import Drain
+from kvlink.daemon.core import Core, Ports
+from kvlink.daemon.endpoint import Endpoint
+from kvlink.daemon.monitoring import events, logs
 from kvlink.daemon.monitoring.monitor import Monitor
-from kvlink.daemon.switching import Switching
+from kvlink.errors import InvalidRequestError
+from kvlink.runtime import descriptors, sockets
+from kvlink.runtime.pipes import Acceptor
 from kvlink.runtime.threads import Threads
 from kvlink.settings import Settings
+from kvlink.transport import Paths
+from kvlink.wire.peer import Identity
 
 
 class Daemon:
-    @starting.explained()
     def __init__(self, settings: Settings, *, embedded: bool = False) -> None:
-        starting.allow_descriptors()
         self._closing = threading.Lock()
-        self._control = None
-        self._listener = Listener(settings)
-        self.address = self._listener.address
-        try:
-            self._threads: Threads | None = Threads()
-        except BaseException:
-            self._listener.close()
-            raise
-        try:
-            with self._threads.lock:  # so that no link comes up unseen
-                self.core = Core(settings, self._threads, self.address)
-                self._monitor = Monitor(self.core)
-        except BaseException:
-            self._listener.close()
-            self._threads.stop()
-            raise
-        self._switching = switching = Switching(settings.switch_interval_s if embedded else 0)
-        self.core.context.hurry, self.core.relax = switching.hurry, switching.relax
-        try:
-            self._listener.start(self.core)
-            if settings.control is not None:
-                from kvlink.daemon.control import Control  # ZeroMQ, only where it is used
+        descriptors.raise_limit()
+        with descriptors.shortages("cannot start"), contextlib.ExitStack() as stack:
+            self._open(settings, stack, settings.switch_interval_s if embedded else 0)
+            self._opened = stack.pop_all()
 
-                self._control = Control(self.core)
-            self._monitor.open()
-        except BaseException:
-            self.close()
-            raise
+    def _open(self, settings: Settings, stack: contextlib.ExitStack, interval_s: float) -> None:
+        """Bind every port, make the core, and then serve. `stack` closes in the reverse order."""
+        advertised = settings.advertise and addresses.canonical(settings.advertise)
+        port = stack.enter_context(sockets.listen(settings.listen, "listen"))
+        ip = port.getsockname()[0]
+        if not (addresses.is_loopback(ip) or settings.secret or settings.insecure):
+            raise InvalidRequestError(
+                f"{settings.listen.strip()} is not a loopback address, so it needs a secret "
+                "(or the setting insecure)"
+            )
+        sockets.tune(port, ip)
+        self.address = advertised or sockets.reachable_address(port)
+        identity = Identity(settings.name, settings.role, secrets.token_hex(8), self.address)
+        self.runtime = runtime = Threads(interval_s)
+        stack.callback(runtime.stop)
 
-    def healthy(self) -> bool:
-        """Whether every loop has made progress lately."""
-        return self.core.healthy()
+        endpoint = publisher = counters = site = None
+        if settings.control is not None:
+            where, limit = addresses.endpoint(settings.control), settings.max_message_bytes
+            endpoint = Endpoint(runtime, settings, "control", where, limit, control.BACKLOG)
+            stack.callback(endpoint.close)
+        if events_at := events.endpoint_of(settings):
+            publisher = events.Publisher(runtime, settings, identity, events_at)
+            stack.callback(publisher.endpoint.close)
+        if settings.metrics is not None:
+            from kvlink.daemon.monitoring import metrics, web  # only where they are used
+
+            counters = metrics.Counters()
+            site = stack.enter_context(sockets.listen(settings.metrics, "serve metrics"))
+        ports = Ports(
+            endpoint.text if endpoint else None,
+            publisher.endpoint.text if publisher else None,
+            addresses.join(*site.getsockname()[:2]) if site else None,
+        )
+        paths = Paths(settings, self.address)
+        stack.callback(paths.close)
+        monitor = Monitor(settings, runtime, identity, publisher, counters)
+        self.core = core = Core(settings, runtime, paths, monitor, ports)
+        self.drain = Drain(core)
+
+        if site is not None and counters is not None:
+            counters.registry.register(metrics.Gauges(core))
+            stack.callback(web.Site(site, counters.registry, core.healthy).close)
+        with runtime.lock:
+            stack.callback(self._stop, Acceptor(runtime, port, self._adopt, core.server.make_room))
+            core.start()
+            if settings.log_interval_s:
+                logs.BusyLinks(core.links)
+            if endpoint is not None:
+                control.Control(core, self.drain, endpoint)
+
+    def _adopt(self, sock: socket.socket) -> None:
+        self.core.server.adopt(sockets.channel_of(sock, addresses.join(*sock.getpeername()[:2])))
+
+    def _stop(self, acceptor: Acceptor) -> None:
+        with self.runtime.lock:
+            acceptor.close()
+            self.core.close()
+        self._wait_until(self.core.idle)
+        with self.runtime.lock:
+            self.core.release()
+        self._wait_until(self.core.released)
+
+    def _wait_until(self, done: Callable[[], bool]) -> None:
+        while True:
+            with self.runtime.lock:
+                if done():
+                    return
+            time.sleep(0.001)
 
     def close(self) -> None:
         """Returns when nothing touches any cache."""
         with self._closing:
-            if self._threads is None:
-                return
-            core, lock = self.core, self._threads.lock
-            self._listener.close()
-            with lock:
-                core.close()
-            while True:
-                with lock:
-                    if core.idle():
-                        core.release()
-                        break
-                time.sleep(0.002)
-            while core.context.caches.caches:
-                time.sleep(0.002)
-            core.context.paths.close()
-            self._monitor.close()
-            if self._control is not None:
-                self._control.close()
-            self._threads.stop()
-            self._threads = None
-            self._switching.relax(now=True)
+            self._opened.close()

@@ -1,5 +1,5 @@
-"""Link entities, their table, and what each end says in each state.
+"""Link entities. `table.py` has the loop that drives them, and each state's work has its file.
 
-All state here belongs to `Context.lock`. Whatever blocks runs outside it, on the one thread that
-owns the entity; other threads can only interrupt that one.
+Guards and entry actions run under the daemon's lock, with no I/O. A state's work runs off the lock,
+on the one thread that drives the entity. Other threads can only interrupt that one.
 """

@@ -1,109 +1,178 @@
-"""A link entity: one connection, which does only what its state allows."""
+"""A link entity: one connection, with the guards and entry actions that its table names."""
 
-import contextlib
 import math
-from typing import TypeVar
+from collections import deque
+from typing import ClassVar, Protocol
 
-from kvlink import errors, fsm
-from kvlink.entity.context import Context
-from kvlink.errors import InvalidRequestError, KVLinkError, LinkError
-from kvlink.fsm import Event, State
-from kvlink.runtime.channel import Channel, encoded
-from kvlink.wire import peer as protocol
-from kvlink.wire.peer import Message, Refusal
-
-M = TypeVar("M", bound=Message)
+from kvlink import errors
+from kvlink.entity.job import Job
+from kvlink.errors import InvalidRequestError, KVLinkError, LinkError, typed
+from kvlink.fsm.entity import ASKER, AT_REST, SERVER, Event, State
+from kvlink.fsm.machine import Row, Table
+from kvlink.runtime.base import Runtime
+from kvlink.runtime.channel import Channel, too_long
+from kvlink.transport import Route, Sending
+from kvlink.wire import peer as wire
 
 UNREADABLE = "Unreadable"  # the one kind of refusal after which the server hangs up
-_REFUSAL_BYTES = 1 << 14
+
+_EVENTS: dict[type[wire.Message], Event] = {
+    **dict.fromkeys(wire.Request.__args__, Event.Request),
+    **{getattr(wire, name): Event(name) for name in ("Fetch", "Read", "Write", "Fetched", "Data")},
+    **{getattr(wire, name): Event(name) for name in ("Refusal", "Landed", "Confirm")},
+}
+
+
+def event_of(message: wire.Message) -> Event:
+    return _EVENTS.get(type(message), Event.Reply)
+
+
+class Owner(Protocol):
+    """The link's side of an entity. It is called under the lock."""
+
+    def rested(self, entity: "Entity") -> None:
+        """It is Idle, and fit for more."""
+
+    def destroyed(self, entity: "Entity") -> None: ...
+
+
+class Service(Owner, Protocol):
+    """What serving entities serve. `answer` runs off the lock, and the others under it."""
+
+    def admit(self, entity: "Entity", hello: wire.Hello) -> Route: ...
+
+    def hold(self, entity: "Entity", request: wire.Message) -> Job | None: ...
+
+    def answer(self, entity: "Entity", request: wire.Message) -> wire.Message: ...
+
+    def refused(self, error: KVLinkError) -> None: ...
 
 
 class Entity:
-    __slots__ = ("channel", "context", "deadline", "id", "owned", "state", "table")
+    table: ClassVar[Table]
+    owner: Owner
+    route: Route  # of its link
+    identity: wire.Identity  # the peer's, from the handshake
+    first: bool  # of its link's connections, which carries the heartbeat
+    message: wire.Message  # the last that came
 
-    def __init__(self, context: Context, channel: Channel, table: dict["Entity", None]) -> None:
-        self.context, self.channel, self.id = context, channel, context.new_id()
-        self.state = State.Init
-        self.owned = True  # by a thread, which alone may step or close it
-        self.deadline = math.inf  # of what it is serving
-        self.table = table
-        table[self] = None
+    def __init__(
+        self, id: int, runtime: Runtime, channel: Channel, state: State, limit: int
+    ) -> None:
+        self.id, self.runtime, self.channel, self.state = id, runtime, channel, state
+        self.limit = limit  # of a message's bytes
+        self.moves: deque[Row] = deque(maxlen=5)
+        self.deadline = math.inf
+        # Of the exchange that is under way:
+        self.job: Job | None = None
+        self.sending: Sending | None = None
+        self.path, self.digest = "", b""
+        self.error: KVLinkError | None = None
 
-    def step(self, event: Event) -> None:
-        fsm.step(self, event)
+    def send(self, message: wire.Message) -> Event:
+        body = wire.encode(message)
+        if len(body) > self.limit:
+            raise too_long(len(body), self.limit)
+        self.channel.send(body)
+        return event_of(message)
 
-    def require(self, state: State) -> None:
-        if self.state is not state:
-            raise RuntimeError(f"entity {self.id} is in {self.state.name}, not {state.name}")
-
-    def send(self, message: Message) -> None:
-        self.require(State.Send)
-        self.channel.send(encoded(message, self.context.settings.max_message_bytes))
-
-    def receive_any(self) -> Message:
-        self.require(State.Receive)
-        return protocol.decode(self.channel.receive(self.context.settings.max_message_bytes))
-
-    def receive(self, kind: type[M]) -> M:
-        """The next message. A refusal ends the exchange, and leaves the entity Idle."""
-        message = self.receive_any()
-        if isinstance(message, kind):
-            return message
-        if isinstance(message, Refusal):
-            if message.kind == UNREADABLE:  # not Idle, so it never goes back to the pool
+    def receive(self) -> Event:
+        self.message = message = wire.decode(self.channel.receive(self.limit))
+        if isinstance(message, wire.Refusal):
+            if message.kind == UNREADABLE:
                 raise InvalidRequestError(errors.printable(message.text))
-            self.step(Event.done)
-            raise errors.from_peer(message.kind, message.text)
-        raise unexpected(self.channel, message, kind)
-
-    def parting_refusal(self) -> InvalidRequestError | None:
-        """After a send broke: a server that cannot read a header says why before it hangs up."""
-        if self.state is State.Send:
-            with contextlib.suppress(KVLinkError):
-                last = protocol.decode(self.channel.receive(_REFUSAL_BYTES, skip=False))
-                if isinstance(last, Refusal) and last.kind == UNREADABLE:
-                    return InvalidRequestError(errors.printable(last.text))
-        return None
-
-    def ask(self, request: Message, kind: type[M]) -> M:
-        self.step(Event.request)
-        self.send(request)
-        self.step(Event.wait)
-        reply = self.receive(kind)
-        self.step(Event.done)
-        return reply
-
-    def answer(self, event: Event, reply: Message) -> None:
-        self.step(event)
-        try:
-            self.send(reply)
-        except InvalidRequestError as error:  # too long, so none of it was sent
-            with self.context.lock:
-                self.context.count(error)
-            self.send(Refusal.of(error))
-        self.step(Event.done)
+            self.error = errors.from_peer(message.kind, message.text)
+        return event_of(message)
 
     @property
-    def reusable(self) -> bool:
-        return self.state is State.Idle and self.channel.error is None
+    def data(self) -> wire.Data:
+        """Of the message that heads the KV that is coming."""
+        message = self.message
+        assert isinstance(message, wire.Data | wire.Write | wire.Fetched)
+        return message if isinstance(message, wire.Data) else message.data
 
     def stop(self, reason: KVLinkError) -> None:
-        """Destroy it now, or have its owner do so."""
-        if self.owned:
+        """Destroy it now, or have the thread that drives it do so."""
+        if self.state not in AT_REST:
             self.channel.interrupt(reason)
+        elif self.state is not State.Destroy:
+            self.table.step(self, Event.close)
+
+    # Guards
+
+    def bytes_follow(self) -> bool:
+        return self.data.offer is None
+
+    def intact(self) -> bool:
+        assert isinstance(self.message, wire.Confirm)
+        if self.message.digest != self.digest:
+            name = self.channel.name
+            self.error = LinkError(f"KV from {name} was damaged on the way: it fails its checksum")
+        return self.error is None
+
+    # Entry actions
+
+    def end_job(self) -> None:
+        job, self.job = self.job, None
+        if job is not None and self.error is None:
+            job.succeeded(self.message, self.path)
+        elif job is not None and self.error is not None:
+            broken = self.state is State.Destroy or self.channel.error is not None
+            job.failed(self.error, broken=broken)
+
+    def rest(self) -> None:
+        self.path, self.digest, self.error, self.deadline = "", b"", None, math.inf
+        if self.channel.error is None:
+            self.owner.rested(self)
         else:
-            self.destroy()
+            self.stop(self.channel.error)
 
     def destroy(self) -> None:
-        if self.state is State.Destroy:
-            return
-        if self.state not in (State.Idle, State.Probe) or self.channel.error is not None:
-            self.step(Event.fail)
-        self.step(Event.close)
-        del self.table[self]
-        self.context.runtime.unwatch(self.channel)
+        self.runtime.unwatch(self.channel)
         self.channel.close()
+        self.end_job()
+        self.owner.destroyed(self)
 
 
-def unexpected(channel: Channel, message: Message, kind: type[Message]) -> LinkError:
-    return LinkError(f"{channel.name} sent {type(message).__name__} in place of {kind.__name__}")
+class Asker(Entity):
+    table = ASKER
+
+    def __init__(
+        self, id: int, runtime: Runtime, channel: Channel, limit: int, owner: Owner, route: Route
+    ) -> None:
+        super().__init__(id, runtime, channel, State.Init, limit)
+        self.owner, self.route = owner, route
+
+    def pushes(self) -> bool:
+        return self.job is not None and self.job.pushes
+
+    def expected(self) -> bool:
+        return self.job is not None and isinstance(self.message, self.job.expects)
+
+    def finish(self) -> None:
+        self.runtime.finishing()
+        self.end_job()
+        self.rest()
+
+
+class Serving(Entity):
+    table = SERVER
+    owner: Service
+
+    def __init__(
+        self, id: int, runtime: Runtime, channel: Channel, limit: int, owner: Service
+    ) -> None:
+        super().__init__(id, runtime, channel, State.Accepted, limit)
+        self.owner = owner
+
+    def can_hold(self) -> bool:
+        try:
+            self.job = self.owner.hold(self, self.message)
+        except Exception as error:
+            self.error = typed(error)
+        return self.job is not None
+
+    def refuse(self) -> None:
+        assert self.error is not None
+        self.owner.refused(self.error)
+        self.end_job()

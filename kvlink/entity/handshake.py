@@ -4,15 +4,17 @@ Each proof covers both ends' fresh nonces, so a recorded one is useless. The ask
 a stranger who connects learns nothing to guess the secret from. With TLS, all of it is encrypted.
 """
 
+import contextlib
 import hmac
 import secrets
 import ssl
-from collections.abc import Callable
+from typing import TypeVar
 
 from kvlink import address, errors
-from kvlink.entity.entity import Entity, M, unexpected
+from kvlink.entity.entity import Asker, Entity, Serving
 from kvlink.errors import AuthError, IncompatibleError, KVLinkError, LinkError
-from kvlink.fsm import Event, State
+from kvlink.runtime.tls import Tls
+from kvlink.settings import Settings
 from kvlink.wire import peer as protocol
 from kvlink.wire.peer import (
     Challenge,
@@ -29,113 +31,109 @@ from kvlink.wire.peer import (
 _MAX_BYTES = 8192  # of a message from someone who has proved nothing yet
 
 
-class _Greeting:
-    def __init__(self, entity: Entity) -> None:
-        entity.require(State.Init)
-        self._channel, self.secret = entity.channel, entity.context.settings.secret
+M = TypeVar("M", bound=Message)
+
+
+class Handshake:
+    def __init__(self, entity: Entity, settings: Settings, tls: Tls | None) -> None:
+        self._entity, self._channel, self._tls = entity, entity.channel, tls
+        self._secret, self._checksum = settings.secret, settings.checksum
         self._transcript = b""
 
-    def send(self, message: Message) -> None:
+    def greet(self, entity: Asker, identity: Identity) -> None:
+        """The asker's side."""
+        name, versions = self._channel.name, (protocol.VERSION, protocol.OLDEST_VERSION)
+        if self._tls is not None:
+            self._send(StartTls())
+            self._receive(Done)
+            self._secure(self._tls.asker, address.split(name)[0])
+            self._receive(Done)  # TLS 1.3 tells us only now if our certificate was refused
+        session, nonce = entity.route.session, secrets.token_bytes(16)
+        self._send(Hello(*versions, identity, session, entity.first, nonce, self._checksum))
+        challenge = self._receive(Challenge)
+        version = _agree(challenge.version, challenge.version)
+        if challenge.has_secret != (self._secret is not None):
+            ours, theirs = ("none", "one") if challenge.has_secret else ("one", "none")
+            raise AuthError(
+                f"both ends need the same secret: {name} has {theirs}, and we have {ours}"
+            )
+        if self._checksum and not challenge.checksum:
+            raise IncompatibleError(f"{name} did not agree to the checksum")
+        self._send(Proof(self._mac(b"asker")))
+        expected = self._mac(b"server")
+        welcome = self._receive(Welcome)
+        if not hmac.compare_digest(welcome.mac, expected):
+            raise AuthError(f"{name} did not prove the secret")
+        entity.identity = welcome.identity
+        self._channel.version, self._channel.checksum = version, challenge.checksum
+
+    def welcome(self, entity: Serving, identity: Identity) -> None:
+        """The server's side."""
+        try:
+            hello = self._opening()
+            checksum = hello.checksum or self._checksum
+            version = _agree(hello.version, hello.oldest_version)
+            has_secret = self._secret is not None
+            self._send(Challenge(version, secrets.token_bytes(16), has_secret, checksum))
+            expected = self._mac(b"asker")
+            if not hmac.compare_digest(self._receive(Proof).mac, expected):
+                raise AuthError("the secret is wrong")
+            entity.identity, entity.first = hello.identity, hello.first
+            with entity.runtime.lock:
+                entity.route = entity.owner.admit(entity, hello)
+        except KVLinkError as error:
+            if self._channel.error is None:
+                with contextlib.suppress(LinkError):
+                    self._send(Refusal.of(error))
+            raise
+        self._send(Welcome(identity, self._mac(b"server")))
+        self._channel.version, self._channel.checksum = version, checksum
+
+    def _opening(self) -> Hello:
+        message = self._receive(Message)
+        if isinstance(message, StartTls):
+            if self._tls is None:
+                raise AuthError("both ends need TLS, and only the end that dialled has it")
+            self._send(Done())
+            try:
+                self._secure(self._tls.server, None)
+            except KVLinkError as error:  # TLS has told the asker why, and can carry nothing more
+                self._channel.error = error
+                raise
+            self._send(Done())
+            return self._receive(Hello)
+        if self._tls is not None:
+            raise AuthError("both ends need TLS, and the end that dialled has no tls_cert")
+        return self._require(message, Hello)
+
+    def _secure(self, context: ssl.SSLContext, host: str | None) -> None:
+        with self._entity.runtime.lock:  # a wrap that fails closes the descriptor
+            self._entity.runtime.unwatch(self._channel)
+        self._channel.secure(context, host)
+
+    def _send(self, message: Message) -> None:
         body = protocol.encode(message)
         self._transcript += body
         self._channel.send(body)
 
-    def receive_any(self) -> Message:
+    def _receive(self, kind: type[M]) -> M:
         body = self._channel.receive(_MAX_BYTES, skip=False)
         self._transcript += body
-        return protocol.decode(body)
+        return self._require(protocol.decode(body), kind)
 
-    def receive(self, kind: type[M]) -> M:
-        return self.require(self.receive_any(), kind)
-
-    def require(self, message: Message, kind: type[M]) -> M:
+    def _require(self, message: Message, kind: type[M]) -> M:
+        name = self._channel.name
         if isinstance(message, Refusal):
-            raise errors.from_peer(message.kind, f"{self._channel.name} refused: {message.text}")
+            raise errors.from_peer(message.kind, f"{name} refused: {message.text}")
         if not isinstance(message, kind):
-            raise unexpected(self._channel, message, kind)
+            raise LinkError(f"{name} sent {type(message).__name__} in place of {kind.__name__}")
         return message
 
-    def mac(self, side: bytes) -> bytes:
+    def _mac(self, side: bytes) -> bytes:
         """Of everything said so far."""
-        if self.secret is None:
+        if self._secret is None:
             return b""
-        return hmac.digest(self.secret.encode(), side + self._transcript, "sha256")
-
-
-def greet(entity: Entity, session: bytes, *, first: bool) -> Identity:
-    """The asker's side. Returns what the peer says of itself."""
-    talk, name = _Greeting(entity), entity.channel.name
-    versions = protocol.VERSION, protocol.OLDEST_VERSION
-    if (tls := entity.context.tls) is not None:
-        talk.send(StartTls())
-        talk.receive(Done)
-        _secure(entity, tls.asker, address.split(name)[0])
-        talk.receive(Done)  # TLS 1.3 tells us only now if our certificate was refused
-    nonce, checksum = secrets.token_bytes(16), entity.context.settings.checksum
-    talk.send(Hello(*versions, entity.context.identity, session, first, nonce, checksum))
-    challenge = talk.receive(Challenge)
-    _agree(challenge.version, challenge.version)
-    if challenge.has_secret != (talk.secret is not None):
-        ours, theirs = ("none", "one") if challenge.has_secret else ("one", "none")
-        raise AuthError(f"both ends need the same secret: {name} has {theirs}, and we have {ours}")
-    if checksum and not challenge.checksum:
-        raise IncompatibleError(f"{name} did not agree to the checksum")
-    talk.send(Proof(talk.mac(b"asker")))
-    expected = talk.mac(b"server")
-    welcome = talk.receive(Welcome)
-    if not hmac.compare_digest(welcome.mac, expected):
-        raise AuthError(f"{name} did not prove the secret")
-    entity.channel.checksum = challenge.checksum
-    entity.step(Event.greet)
-    return welcome.identity
-
-
-def welcome(entity: Entity, admit: Callable[[Hello], None]) -> None:
-    """The server's side. `admit` raises to refuse an asker that has proved the secret."""
-    talk = _Greeting(entity)
-    try:
-        hello = _opening(entity, talk)
-        checksum = hello.checksum or entity.context.settings.checksum
-        version = _agree(hello.version, hello.oldest_version)
-        talk.send(Challenge(version, secrets.token_bytes(16), talk.secret is not None, checksum))
-        expected = talk.mac(b"asker")
-        if not hmac.compare_digest(talk.receive(Proof).mac, expected):
-            raise AuthError("the secret is wrong")
-        admit(hello)
-    except KVLinkError as error:
-        if entity.channel.error is None:
-            try:
-                talk.send(Refusal.of(error))
-            except LinkError:
-                raise error from None
-        raise
-    talk.send(Welcome(entity.context.identity, talk.mac(b"server")))
-    entity.channel.checksum = checksum
-    entity.step(Event.greet)
-
-
-def _opening(entity: Entity, talk: _Greeting) -> Hello:
-    message, tls = talk.receive_any(), entity.context.tls
-    if isinstance(message, StartTls):
-        if tls is None:
-            raise AuthError("both ends need TLS, and only the end that dialled has it")
-        talk.send(Done())
-        try:
-            _secure(entity, tls.server, None)
-        except KVLinkError as error:  # TLS has told the asker why, and can carry nothing more
-            entity.channel.error = error
-            raise
-        talk.send(Done())
-        return talk.receive(Hello)
-    if tls is not None:
-        raise AuthError("both ends need TLS, and the end that dialled has no tls_cert")
-    return talk.require(message, Hello)
-
-
-def _secure(entity: Entity, context: ssl.SSLContext, host: str | None) -> None:
-    with entity.context.lock:  # a wrap that fails closes the descriptor
-        entity.context.runtime.unwatch(entity.channel)
-    entity.channel.secure(context, host)
+        return hmac.digest(self._secret.encode(), side + self._transcript, "sha256")
 
 
 def _agree(newest: int, oldest: int) -> int:

@@ -1,5 +1,1 @@
-"""The states of a link entity, and the one table of its legal moves. No I/O."""
-
-from kvlink.fsm.table import TABLE, Event, State, Stateful, diagram, step
-
-__all__ = ["TABLE", "Event", "State", "Stateful", "diagram", "step"]
+"""The tables of legal moves: one for link entities, and one for links. No I/O."""

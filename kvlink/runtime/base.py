@@ -1,17 +1,54 @@
 """What a daemon needs of its machine: a lock, a clock, threads and sockets."""
 
+import itertools
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Protocol, TypeVar
 
 from kvlink.runtime.channel import Channel
 from kvlink.runtime.timers import Timer, Timers
 
 Action = Callable[[], None]
+T = TypeVar("T")
+
+_BATCH = 32  # items of bulk work for each turn under the lock
+
+
+class Watchable(Protocol):
+    def fileno(self) -> int: ...
+
+
+class Lock(ABC):
+    """Guards all of a daemon's state. Nothing blocks under it, and nobody takes it twice."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._deferred: deque[Action] = deque()
+        # Runs an action just before the lock is let go, so never in the middle of its caller.
+        self.defer = self._deferred.append
+
+    @abstractmethod
+    def __enter__(self) -> None: ...
+
+    @abstractmethod
+    def _release(self) -> None: ...
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            while self._deferred:
+                try:
+                    self._deferred.popleft()()
+                except Exception:
+                    self._log.exception("a deferred action failed")
+        finally:
+            self._release()
 
 
 class Runtime(ABC):
-    lock: AbstractContextManager[object]  # of all the daemon's state; nothing blocks under it
+    log: logging.Logger  # which may be used under the lock
+    lock: Lock
     timers: Timers  # whose actions run under the lock
 
     @abstractmethod
@@ -21,23 +58,60 @@ class Runtime(ABC):
         return self.timers.at(self.now() + seconds, action)
 
     @abstractmethod
-    def soon(self, action: Action) -> None:
-        """Run a short action on another thread."""
+    def spawn(self, action: Callable[[], object]) -> None:
+        """Run an action that may block, off the lock."""
+
+    def finishing(self) -> None:  # noqa: B027
+        """This thread will block no more, so it can run the next action that it spawns."""
+
+    def hurry(self) -> None:  # noqa: B027
+        """A transfer is starting."""
+
+    def relax(self) -> None:  # noqa: B027
+        """Called now and then while no transfer runs."""
 
     @abstractmethod
-    def spawn(self, action: Action) -> None:
-        """Run an action that may block."""
+    def watch(
+        self,
+        sock: Watchable,
+        action: Action,
+        *,
+        readable: bool,
+        writable: bool = False,
+        half: bool = True,
+    ) -> None:
+        """Spawn `action` once, when the socket is ready as asked or its peer has hung up.
+
+        With `half`, it is enough that nothing more can be read.
+        """
 
     @abstractmethod
-    def watch(self, channel: Channel, action: Action, *, readable: bool) -> None:
-        """Spawn `action` once, when the peer hangs up or, with `readable`, sends something."""
-
-    @abstractmethod
-    def unwatch(self, channel: Channel) -> None: ...
+    def unwatch(self, sock: Watchable) -> None: ...
 
     @abstractmethod
     def dial(self, address: str, timeout_s: float) -> Channel:
         """Blocks."""
+
+    def for_each(
+        self, items: Iterable[T], action: Callable[[T], object], then: Action = lambda: None
+    ) -> None:
+        """Call under the lock. A few items are done now, and the rest between others' turns."""
+        left = iter(list(items))
+
+        def batch() -> bool:
+            for item in (some := list(itertools.islice(left, _BATCH))):
+                action(item)
+            if len(some) < _BATCH:
+                then()
+            return len(some) == _BATCH
+
+        def rest(more: bool = True) -> None:
+            while more:
+                with self.lock:
+                    more = batch()
+
+        if batch():
+            self.spawn(rest)
 
 
 class Signal:

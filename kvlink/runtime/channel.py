@@ -17,21 +17,20 @@ from collections.abc import Iterable, Iterator
 import xxhash
 
 from kvlink.errors import InvalidRequestError, KVLinkError, LinkError
-from kvlink.runtime import syscalls, tls
+from kvlink.runtime import descriptors, syscalls, tls
 from kvlink.types import Ints
-from kvlink.wire import peer as protocol
 
 _MARK = b"KVLK"
 _HEAD = struct.Struct("<4sI")
 _FRAME_BYTES = 256
 _DIGEST_BYTES = 8
-_PULSE_BYTES = 1 << 16
+_WORDS_BYTES = 1 << 16
 _NOSIGNAL = int(socket.MSG_NOSIGNAL)
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class Channel:
-    checksum = False  # the handshake settles it
+    version, checksum = 1, False  # the handshake settles both
 
     def __init__(self, sock: socket.socket, name: str) -> None:
         self.socket, self.name = sock, name
@@ -41,11 +40,14 @@ class Channel:
         self._have = 0
         self._landing = False
 
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
     def secure(self, context: ssl.SSLContext, host: str | None) -> None:
         """Go on in TLS, as the asker of `host` or else as the server. Blocks."""
         try:
-            self.socket = secured = context.wrap_socket(
-                self.socket, host is None, do_handshake_on_connect=False, server_hostname=host
+            self.socket = secured = descriptors.own(
+                context.wrap_socket, self.socket, host is None, False, server_hostname=host
             )
             self.vectored = False
             self.check()  # an interrupt may have fallen between the two sockets
@@ -165,13 +167,13 @@ class Channel:
         data = self._receive_some()
         if isinstance(self.socket, ssl.SSLSocket):  # which gives one record at a time
             with contextlib.suppress(KVLinkError):  # the next call finds the end again
-                while len(data) < _PULSE_BYTES and (more := self._receive_some()):
+                while len(data) < _WORDS_BYTES and (more := self._receive_some()):
                     data += more
         return data
 
     def _receive_some(self) -> bytes:
         try:
-            data = self.socket.recv(_PULSE_BYTES)
+            data = self.socket.recv(_WORDS_BYTES)
         except (BlockingIOError, ssl.SSLWantReadError):
             return b""
         except OSError as error:
@@ -241,10 +243,3 @@ def _length_digest(length: int) -> bytes:
 
 def too_long(length: int, limit: int) -> InvalidRequestError:
     return InvalidRequestError(f"a message of {length} bytes is over max_message_bytes ({limit})")
-
-
-def encoded(message: protocol.Message, limit: int) -> bytes:
-    body = protocol.encode(message)
-    if len(body) > limit:
-        raise too_long(len(body), limit)
-    return body

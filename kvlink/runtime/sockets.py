@@ -1,13 +1,18 @@
-"""Making and tuning the TCP sockets of links."""
+"""TCP sockets: listening, dialling and tuning."""
 
 import contextlib
+import fcntl
+import ipaddress
 import socket
+from pathlib import Path
 
 from kvlink import address as addresses
-from kvlink.errors import LinkError
+from kvlink.errors import InvalidRequestError, LinkError
+from kvlink.runtime import descriptors
 from kvlink.runtime.channel import Channel
 
 _LOOPBACK_BUFFER_BYTES = 512 << 10
+_SIOCGIFADDR = 0x8915
 
 
 def tune(sock: socket.socket, ip: str) -> None:
@@ -41,7 +46,7 @@ def dial(address: str, timeout_s: float) -> Channel:
 
 
 def _connect(family: int, where: tuple[object, ...], name: str, timeout_s: float) -> Channel:
-    sock = socket.socket(family, socket.SOCK_STREAM)
+    sock = descriptors.own(socket.socket, family, socket.SOCK_STREAM)
     try:
         tune(sock, str(where[0]))
         sock.settimeout(timeout_s)
@@ -52,3 +57,52 @@ def _connect(family: int, where: tuple[object, ...], name: str, timeout_s: float
     except BaseException:
         sock.close()
         raise
+
+
+def listen(address: str, what: str) -> socket.socket:
+    host, port = addresses.split(address)
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, where = min(found, key=lambda entry: entry[0])  # IPv4 if it has both
+        options = {"family": family, "backlog": 4096, "dualstack_ipv6": where[0] == "::"}
+        return descriptors.own(socket.create_server, where, **options)
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", None) or error).split(" (while")[0]
+        raise LinkError(f"cannot {what} on {addresses.join(host, port)}: {cause}") from None
+
+
+def reachable_address(sock: socket.socket) -> str:
+    """Where peers can dial a listening socket."""
+    ip, port = sock.getsockname()[:2]
+    if not ipaddress.ip_address(ip).is_unspecified:
+        return addresses.join(ip, port)
+    if found := _own_ipv4() or (ip == "::" and _own_ipv6()):
+        return addresses.join(found, port)
+    if _own_ipv6():
+        raise InvalidRequestError(
+            f"this host has only IPv6 addresses, so no peer can reach {addresses.join(ip, port)}: "
+            "listen on [::], or set advertise"
+        )
+    return addresses.join("127.0.0.1", port)  # there is nothing but loopback
+
+
+def _own_ipv4() -> str | None:
+    """That of this host's default route, or else of its first interface."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        names = [name for _, name in socket.if_nameindex() if name != "lo"]
+        with contextlib.suppress(OSError), open("/proc/net/route") as routes:
+            names[:0] = [row[0] for row in map(str.split, routes) if row[1] == "00000000"]
+        for name in names:
+            with contextlib.suppress(OSError):
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
+                return socket.inet_ntoa(answer[20:24])
+    return None
+
+
+def _own_ipv6() -> str | None:
+    """The first of global scope: a link's own would need an interface to be dialled."""
+    with contextlib.suppress(OSError):
+        for row in map(str.split, Path("/proc/net/if_inet6").read_text().splitlines()):
+            if row[3] == "00":
+                return str(ipaddress.IPv6Address(int(row[0], 16)))
+    return None

@@ -21,6 +21,13 @@ class Timers:
         self._order = itertools.count()
         self._cancelled = 0
         self._promised = math.inf
+        self._urgent: tuple[float, Callable[[], None]] = math.inf, wake
+
+    def urgently_at(self, when: float, action: Callable[[], None]) -> None:
+        """The one action that goes before all others that are due, however many they are."""
+        self._urgent = when, action
+        if when < self._promised:
+            self._wake()
 
     def at(self, when: float, action: Callable[[], None]) -> Timer:
         timer = Timer(action)
@@ -42,8 +49,11 @@ class Timers:
 
     def pop_due(self, now: float) -> Callable[[], None] | None:
         """The earliest action that is due, taken off the heap."""
-        if self.next_due() > now or not self._heap:
+        if self.next_due() > now or self._promised == math.inf:
             return None
+        if self._urgent[0] <= now and self._urgent[0] != math.inf:
+            urgent, self._urgent = self._urgent[1], (math.inf, self._wake)
+            return urgent
         timer = heapq.heappop(self._heap)[2]
         action, timer.action = timer.action, None
         return action
@@ -52,5 +62,5 @@ class Timers:
         while self._heap and self._heap[0][2].action is None:
             heapq.heappop(self._heap)
             self._cancelled -= 1
-        self._promised = self._heap[0][0] if self._heap else math.inf
+        self._promised = min(self._urgent[0], self._heap[0][0] if self._heap else math.inf)
         return self._promised

@@ -2,15 +2,11 @@
 
 import contextlib
 import logging
-import queue
 import threading
 import time
 from collections.abc import Callable
 
-log = logging.getLogger("kvlink")
-
-Action = Callable[[], None]
-Task = tuple[Action, bool]  # the action, and whether it may block
+Task = Callable[[], object]
 
 IDLE_S = 2.0  # how long a surplus thread waits for work
 _SPARE = 2
@@ -19,21 +15,23 @@ _SPARE = 2
 class Workers:
     """Threads that each wait in `take` and run what it returns, with no hand-off.
 
-    One thread always stays out of blocking tasks, so a stalled peer delays nobody else.
+    A thread that takes the last free place starts another, so a stalled peer delays nobody else.
     `take` returns None when its timeout has passed.
     """
 
-    def __init__(self, name: str, take: Callable[[float], Task | None]) -> None:
-        self._name, self._take = name, take
+    def __init__(self, name: str, take: Callable[[float], Task | None], log: logging.Logger):
+        self._name, self._take, self._log = name, take, log
         self._lock = threading.Lock()
         self._threads: set[threading.Thread] = set()
         self._free = 0
         self._needed_at = time.monotonic()  # when we last had no thread to spare
         self._stopped = False
+
+    def start(self) -> None:
         for _ in range(_SPARE):
             self._grow()
 
-    def stop(self, wake: Action, timeout_s: float) -> None:
+    def stop(self, wake: Task, timeout_s: float) -> None:
         """End the threads. `wake` makes one waiting `take` return."""
         with self._lock:
             self._stopped = True
@@ -52,11 +50,11 @@ class Workers:
             self._threads.add(thread)
         try:
             thread.start()
-        except RuntimeError as error:  # the work waits for a thread that exists
-            log.warning("cannot start another thread: %s", error)
+        except BaseException:
             with self._lock:
                 self._free -= 1
                 self._threads.discard(thread)
+            raise
 
     def _work(self) -> None:
         while self._work_once():
@@ -65,69 +63,35 @@ class Workers:
     def _work_once(self) -> bool:
         # Threads take turns, so a trickle of tasks would keep each from ever waiting IDLE_S.
         surplus = self._free > _SPARE and time.monotonic() - self._needed_at > IDLE_S
-        task = self._take(0.0 if self._stopped or surplus else IDLE_S)
-        if task is None:
-            with self._lock:
-                if self._stopped or self._free > _SPARE:
-                    self._free -= 1
-                    self._threads.discard(threading.current_thread())
-                    return False
-            return True
-        action, blocks = task
-        if blocks:
-            with self._lock:
-                self._free -= 1
-                starved = self._free == 0
-                if self._free < _SPARE:
-                    self._needed_at = time.monotonic()
-            if starved:
-                self._grow()
+        task = None if self._stopped else self._take(0.0 if surplus else IDLE_S)
+        with self._lock:
+            if task is None and not self._stopped and self._free <= _SPARE:
+                return True
+            self._free -= 1
+            if task is None:
+                self._threads.discard(threading.current_thread())
+                return False
+            if (free := self._free) < _SPARE:
+                self._needed_at = time.monotonic()
         try:
-            action()
-        except BaseException:
-            log.exception("a %s task failed", self._name)
-        if blocks:
-            with self._lock:
-                self._free += 1
+            if not free:
+                self._grow()
+        except (RuntimeError, MemoryError) as error:  # further work waits for a thread that exists
+            self._log.warning("cannot start another thread: %s", error)
+        while task is not None:
+            try:
+                task()
+            except BaseException:
+                self._log.exception("a %s task failed", self._name)
+            task, next_up.task, next_up.open = next_up.task, None, False
+        with self._lock:
+            self._free += 1
         return True
 
 
-class _Slot(threading.local):
-    open = False  # this thread runs a short task, and can take the next one itself
+class _NextUp(threading.local):
+    open = False  # this worker will block no more, so it can run the next task itself
     task: Task | None = None
 
 
-class TaskQueue:
-    """Workers fed from a queue."""
-
-    def __init__(self, name: str) -> None:
-        self._queue: queue.SimpleQueue[Task | None] = queue.SimpleQueue()
-        self._slot = _Slot()
-        self._workers = Workers(name, self._take)
-
-    def soon(self, action: Action) -> None:
-        """Run a short action that never blocks."""
-        self._queue.put((action, False))
-
-    def spawn(self, action: Action) -> None:
-        """Run an action that may block. The first from a short task follows it on its thread."""
-        slot = self._slot
-        if slot.open:
-            slot.open, slot.task = False, (action, True)
-        else:
-            self._queue.put((action, True))
-
-    def stop(self, timeout_s: float) -> None:
-        """End the threads once the queue is empty."""
-        self._workers.stop(lambda: self._queue.put(None), timeout_s)
-
-    def _take(self, timeout_s: float) -> Task | None:
-        slot = self._slot
-        task, slot.task = slot.task, None
-        if task is None:
-            try:
-                task = self._queue.get(timeout=timeout_s)
-            except queue.Empty:
-                return None
-        slot.open = task is not None and not task[1]
-        return task
+next_up = _NextUp()

@@ -13,7 +13,7 @@ from kvlink.wire.peer import Choose, Chosen, Offer
 
 class Route:
     def __init__(self, paths: Paths, session: bytes) -> None:
-        self._paths, self._session = paths, session
+        self._paths, self.session = paths, session
         self.transport, self.why = paths.socket.transport, ""  # `why` nothing faster was chosen
         self._ours: Sequence[Path] = ()  # by which we read the peer's memory
         self.theirs: tuple[str, ...] = ()  # by which it reads ours
@@ -51,7 +51,7 @@ class Route:
 
     def _show(self, side: Side, wanted: str, check: Check) -> Trial:
         self.end_trials()
-        self._trials.append(trial := Trial(self._session, side, check))
+        self._trials.append(trial := Trial(self.session, side, check))
         for path in self._candidates(wanted):
             path.show(trial)
         return trial

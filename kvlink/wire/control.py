@@ -1,11 +1,12 @@
-"""What a client asks of its daemon. Embedded, these go straight in; standalone, over ZeroMQ.
+"""What a client asks of its daemon. Embedded, these go straight in.
 
-As on links, a later version may append fields that have defaults, and add tags.
+A client on a standalone daemon's host sends them as packets on the unix socket beside the control
+path, which also passes descriptors and proves either side's exit. Any other uses ZeroMQ.
 """
 
 import hashlib
 import hmac
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
 
@@ -15,15 +16,15 @@ from kvlink.wire.codec import encode as encode
 from kvlink.wire.peer import Layout, Refusal, Seconds, Traceparent
 
 VERSION = 1
-LIFELINE_SUFFIX = ".fd"
-# A message up to this size takes the lifeline if there is room. That skips ZeroMQ's I/O threads,
-# and four wake-ups a call.
-SHORTCUT_BYTES = 16 << 10
-DESCRIPTOR_MARK = b"\0"  # starts a packet that carries a descriptor, and no message
+LOCAL_SUFFIX = ".fd"  # of that socket's path
+DESCRIPTOR_MARK = b"\0"  # starts a packet that carries only a descriptor, for a client on ZeroMQ
+ATTACH_ID = -2
 PING_S = 1.0
-SILENCE_S = 15.0  # ends a client that has no lifeline, at both ends
+SILENCE_S = 15.0  # ends a client on another host, at both ends
 
-Places = Annotated[tuple[Region, ...], msgspec.Meta(max_length=MAX_REGIONS)]
+R = TypeVar("R")
+
+Regions = Annotated[tuple[Region, ...], msgspec.Meta(max_length=MAX_REGIONS)]
 
 
 class PeerRef(msgspec.Struct, frozen=True, array_like=True):
@@ -34,211 +35,10 @@ class PeerRef(msgspec.Struct, frozen=True, array_like=True):
 Peers = tuple[PeerRef, ...]
 
 
-class Call(msgspec.Struct, frozen=True, array_like=True, tag=True):
-    pass
-
-
-class Attach(Call, frozen=True):
-    version: int
-    proof: bytes
-
-
-class Alive(Call, frozen=True):
-    pass
-
-
-class Detach(Call, frozen=True):
-    """Answered when all the client's transfers have ended."""
-
-
-class Status(Call, frozen=True):
-    pass
-
-
-class MakeLink(Call, frozen=True):
-    address: str
-    transport: str
-    timeout_s: Seconds
-
-
-class Unlink(Call, frozen=True):
-    address: str
-    force: bool
-    timeout_s: Seconds
-
-
-class Check(Call, frozen=True):
-    peer: PeerRef
-    timeout_s: Seconds
-
-
-class Stat(Call, frozen=True):
-    key: str
-    peer: PeerRef | None
-    timeout_s: Seconds
-
-
-class Borrow(Call, frozen=True):
-    """Only for an embedded daemon. Answered with the id of a scratch cache at the peer."""
-
-    peer: PeerRef
-    layout: Layout
-    timeout_s: Seconds
-
-
-class Allocate(Call, frozen=True):
-    layout: Layout
-    tag: str
-    device: str
-    export: bool = False  # the caller is in another process, and will map device memory
-
-
-class Register(Call, frozen=True):
-    """Only for an embedded daemon."""
-
-    layout: Layout
-    tag: str
-    memory: Any
-
-
-class Alias(Call, frozen=True):
-    """Registers views of a cache that the daemon allocated."""
-
-    layout: Layout
-    tag: str
-    cache_id: int
-    offsets: bytes
-
-
-class Free(Call, frozen=True):
-    cache_id: int
-
-
-class SetTag(Call, frozen=True):
-    cache_id: int
-    tag: str
-
-
-class Publish(Call, frozen=True):
-    """Acknowledged when the key is visible, and answered when the lease ends."""
-
-    key: str
-    places: Places
-    ttl_s: Seconds
-    keep: bool
-    meta: bytes
-    gated: bool  # nothing is touched before `Ready`
-    traceparent: Traceparent = None
-
-
-class Expect(Call, frozen=True):
-    key: str
-    places: Places
-    timeout_s: Seconds
-    gated: bool
-    traceparent: Traceparent = None
-
-
-class Pull(Call, frozen=True):
-    peers: Peers
-    sources: Places
-    targets: Places
-    timeout_s: Seconds
-    consume: bool
-    gated: bool
-    traceparent: Traceparent = None
-
-
-class Push(Call, frozen=True):
-    peers: Peers
-    sources: Places
-    targets: Places
-    timeout_s: Seconds
-    meta: bytes
-    gated: bool
-    traceparent: Traceparent = None
-
-
-class Copy(Call, frozen=True):
-    sources: Places
-    targets: Places
-    timeout_s: Seconds
-    gated: bool
-    traceparent: Traceparent = None
-
-
-class Renew(Call, frozen=True):
-    key: str
-    peers: Peers | None
-    timeout_s: Seconds
-
-
-class Release(Call, frozen=True):
-    key: str
-    peers: Peers | None
-    timeout_s: Seconds
-
-
-class Cancel(Call, frozen=True):
-    call_id: int
-
-
-class Ready(Call, frozen=True):
-    call_id: int
-    layers: tuple[Annotated[int, msgspec.Meta(ge=0, lt=MAX_LAYERS)], ...] | None
-
-
-class Layer(Call, frozen=True):
-    """Answered when one layer of a transfer has landed."""
-
-    call_id: int
-    layer: int
-
-
-class Epoch(Call, frozen=True):
-    """Asks how often a cache has slept or changed its tag, on any client's word."""
-
-    cache_id: int
-
-
-class Emit(Call, frozen=True):
-    """An event of the client's own, for the daemon's subscribers. It has no answer."""
-
-    kind: Literal["pool.created", "pool.stored", "pool.removed"]
-    fields: dict[str, Any]
-
-
-class Order(Call, frozen=True):
-    """Steers the daemon."""
-
-    timeout_s: Seconds
-
-
-class Pause(Order, frozen=True):
-    paused: bool
-
-
-class Abort(Order, frozen=True):
-    keys: tuple[str, ...] | None  # None: every key and transfer
-
-
-class Drain(Order, frozen=True):
-    grace_s: Seconds | None  # None: the daemon's own
-
-
-class SwitchRole(Order, frozen=True):
-    role: str
-
-
-class Sleep(Order, frozen=True):
-    cache_id: int
-    asleep: bool
-
-
 class Attached(msgspec.Struct, frozen=True, tag="attached"):
     token: bytes
     address: str
-    lifeline: str  # its abstract name, where it is not beside an ipc path
+    local: str = msgspec.field(name="lifeline")  # the unix socket's name, if it has no path
     max_message_bytes: int
 
 
@@ -256,7 +56,7 @@ class Exported(msgspec.Struct, frozen=True):
 
 class Allocated(msgspec.Struct, frozen=True, tag="allocated"):
     cache_id: int
-    memory: Any = None  # embedded, the Memory itself; standalone, a descriptor is on the lifeline
+    memory: Any = None  # embedded, the Allocation itself; standalone, the file of its descriptor
     exported: Exported | None = None  # in place of that descriptor, for device memory
 
 
@@ -268,6 +68,208 @@ class Ack(msgspec.Struct, frozen=True, tag="ack"):
     """Not the answer: the call has taken effect, and goes on."""
 
 
+class Call(msgspec.Struct, Generic[R], frozen=True, array_like=True, tag=True):
+    """It is answered with an `R`, or with an error."""
+
+
+class Attach(Call[Attached], frozen=True):
+    version: int
+    proof: bytes
+
+
+class Alive(Call[None], frozen=True):
+    pass
+
+
+class Detach(Call[None], frozen=True):
+    """Answered when all the client's transfers have ended."""
+
+
+class Status(Call[Report], frozen=True):
+    pass
+
+
+class MakeLink(Call[Link], frozen=True):
+    address: str
+    transport: str
+    timeout_s: Seconds
+
+
+class Unlink(Call[None], frozen=True):
+    address: str
+    force: bool
+    timeout_s: Seconds
+
+
+class Check(Call[CheckResult], frozen=True):
+    peer: PeerRef
+    timeout_s: Seconds
+
+
+class Stat(Call[KeyInfo], frozen=True):
+    key: str
+    peer: PeerRef | None
+    timeout_s: Seconds
+
+
+class Borrow(Call[int], frozen=True):
+    """Only for an embedded daemon. Answered with the id of a scratch cache at the peer."""
+
+    peer: PeerRef
+    layout: Layout
+    timeout_s: Seconds
+
+
+class Allocate(Call[Allocated], frozen=True):
+    layout: Layout
+    tag: str
+    device: str
+    export: bool = False  # the caller is in another process, and will map device memory
+
+
+class Register(Call[Allocated], frozen=True):
+    """Only for an embedded daemon."""
+
+    layout: Layout
+    tag: str
+    memory: Any
+
+
+class Alias(Call[Allocated], frozen=True):
+    """Registers views of a cache that the daemon allocated."""
+
+    layout: Layout
+    tag: str
+    cache_id: int
+    offsets: bytes
+
+
+class Free(Call[None], frozen=True):
+    cache_id: int
+
+
+class SetTag(Call[None], frozen=True):
+    cache_id: int
+    tag: str
+
+
+class Publish(Call[str], frozen=True):
+    """Acknowledged when the key is visible, and answered when the lease ends."""
+
+    key: str
+    regions: Regions
+    ttl_s: Seconds
+    keep: bool
+    meta: bytes
+    gated: bool  # nothing is touched before `Ready`
+    traceparent: Traceparent = None
+
+
+class Expect(Call[TransferResult], frozen=True):
+    key: str
+    regions: Regions
+    timeout_s: Seconds
+    gated: bool
+    traceparent: Traceparent = None
+
+
+class Pull(Call[TransferResult], frozen=True):
+    peers: Peers
+    sources: Regions
+    targets: Regions
+    timeout_s: Seconds
+    consume: bool
+    gated: bool
+    traceparent: Traceparent = None
+    wait: bool = False  # for the key to be published
+
+
+class Push(Call[TransferResult], frozen=True):
+    peers: Peers
+    sources: Regions
+    targets: Regions
+    timeout_s: Seconds
+    meta: bytes
+    gated: bool
+    traceparent: Traceparent = None
+
+
+class Copy(Call[TransferResult], frozen=True):
+    sources: Regions
+    targets: Regions
+    timeout_s: Seconds
+    gated: bool
+    traceparent: Traceparent = None
+
+
+class Renew(Call[None], frozen=True):
+    key: str
+    peers: Peers | None
+    timeout_s: Seconds
+
+
+class Release(Call[None], frozen=True):
+    key: str
+    peers: Peers | None
+    timeout_s: Seconds
+
+
+class Cancel(Call[None], frozen=True):
+    call_id: int
+
+
+class Ready(Call[None], frozen=True):
+    call_id: int
+    layers: tuple[Annotated[int, msgspec.Meta(ge=0, lt=MAX_LAYERS)], ...] | None
+
+
+class Layer(Call[None], frozen=True):
+    """Answered when one layer of a transfer has landed."""
+
+    call_id: int
+    layer: int
+
+
+class Epoch(Call[Report], frozen=True):
+    """Asks how often a cache has slept or changed its tag, on any client's word."""
+
+    cache_id: int
+
+
+class Emit(Call[None], frozen=True):
+    """An event of the client's own, for the daemon's subscribers. It has no answer."""
+
+    kind: Literal["pool.created", "pool.stored", "pool.removed"]
+    fields: dict[str, Any]
+
+
+class Pause(Call[None], frozen=True):
+    timeout_s: Seconds
+    paused: bool
+
+
+class Abort(Call[Report], frozen=True):
+    timeout_s: Seconds
+    keys: tuple[str, ...] | None  # None: every key and transfer
+
+
+class Drain(Call[Report], frozen=True):
+    timeout_s: Seconds
+    grace_s: Seconds | None  # None: the daemon's own
+
+
+class SwitchRole(Call[None], frozen=True):
+    timeout_s: Seconds
+    role: str
+
+
+class Sleep(Call[None], frozen=True):
+    timeout_s: Seconds
+    cache_id: int
+    asleep: bool
+
+
+Transfer = Pull | Push | Copy
 _Wire = (
     Attach | Alive | Detach | Status | MakeLink | Unlink | Check | Stat | Allocate | Alias | Free
     | SetTag | Publish | Expect | Pull | Push | Copy | Renew | Release | Cancel | Ready | Layer
@@ -281,7 +283,6 @@ class Envelope(msgspec.Struct, frozen=True, array_like=True):
     token: bytes
     call_id: int
     call: msgspec.Raw  # decoded apart, so that a bad one can be answered
-    turn: int = 0  # from 1, for a client whose calls take two roads; 0: as it comes
 
 
 class Answer(msgspec.Struct, frozen=True, array_like=True):
@@ -291,7 +292,7 @@ class Answer(msgspec.Struct, frozen=True, array_like=True):
 
 
 decode_envelope = Decoder[Envelope](Envelope)
-decode_call = Decoder[Call](_Wire, "call")
+decode_call = Decoder[Call[Any]](_Wire, "call")
 decode_answer = Decoder[Answer](Answer, "answer")
 
 

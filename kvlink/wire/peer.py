@@ -1,7 +1,6 @@
 """The messages between daemons.
 
-They are msgpack arrays that start with a tag. A later version may append fields that have
-defaults, and add tags; anything else needs a new VERSION, which the handshake settles.
+They are arrays that start with a tag. The handshake settles which VERSION both ends speak.
 """
 
 from typing import Annotated
@@ -14,7 +13,7 @@ from kvlink.types import MAX_REGIONS, KeyInfo, LayerIds, Region, Shard, TokenRan
 from kvlink.wire.codec import Decoder
 from kvlink.wire.codec import encode as encode
 
-VERSION = 1
+VERSION = 2  # which added Fetch, Fetched and the heartbeat word `consumed`
 OLDEST_VERSION = 1
 
 Index = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -156,7 +155,7 @@ class Offer(Value, frozen=True):
 class Stripe(Value, frozen=True):
     """What a read and a write have in common: one piece of a transfer, on the server's side."""
 
-    place: Region
+    region: Region
     index: Index  # which of a key's regions
     serial: Index  # which life of the key, so that stripes never mix two
     tag: str
@@ -170,7 +169,7 @@ class Stripe(Value, frozen=True):
 class Claim(Value, frozen=True):
     """All that a push writes to one region, before it is cut into stripes."""
 
-    place: Region | None  # None: that of the stripe which brings it
+    region: Region | None  # None: that of the stripe which brings it
     index: Index
     cut: Slice
 
@@ -184,7 +183,7 @@ class Hello(Message, frozen=True, tag=1):
     oldest_version: int
     identity: Identity
     session: Nonce  # shared by the connections of one life of a link
-    first: bool  # the first connection carries the link's pulse
+    first: bool  # the first connection carries the link's heartbeat
     nonce: Nonce
     checksum: bool = False  # asked for
 
@@ -278,15 +277,16 @@ class Abandon(Message, frozen=True, tag=19):
 
 
 class Describe(Message, frozen=True, tag=20):
-    """Asks what regions hold. If the answer will change, `ticket` comes back on the pulse."""
+    """Asks what regions hold. If the answer will change, `ticket` comes back as a word."""
 
-    places: Annotated[tuple[Region, ...], Meta(min_length=1, max_length=MAX_REGIONS)]
+    regions: Annotated[tuple[Region, ...], Meta(min_length=1, max_length=MAX_REGIONS)]
     tags: tuple[str, ...]
     write: bool
     serial: Index  # 0: whichever life of the key is there
     ticket: Size
     timeout_s: Seconds
     traceparent: Traceparent = None
+    wait: bool = False  # for a key that is not published yet
 
 
 class Described(Message, frozen=True, tag=21):
@@ -294,7 +294,7 @@ class Described(Message, frozen=True, tag=21):
     serial: Index = 0
     meta: bytes = b""
     ready: LayerIds | None = None  # the layers that may be read; None: all
-    live: bool = True  # False: not expected now; `extents` are those of its last life, if any
+    live: bool = True  # False: not there yet; `extents` are those of its last expect, if any
     traceparent: Traceparent = None  # the key's
 
 
@@ -345,11 +345,28 @@ class Fence(Message, frozen=True, tag=29):
     transfer: Index
 
 
+class Fetch(Message, frozen=True, tag=30):
+    """A whole pull by key. Where the KV is large or not ready, it is answered as a Describe."""
+
+    describe: Describe
+    into: tuple[Extent, ...]
+    max_bytes: Index
+    transfer: Index
+    consume: Consume | None  # takes effect, for the key's own serial, on the word `consumed`
+
+
+class Fetched(Message, frozen=True, tag=31):
+    """The KV of each region follows, as both ends have planned it, and then a Confirm."""
+
+    described: Described
+    data: Data
+
+
 Request = (
     Choose | Ping | Stat | Renew | Release | Consume | Abandon | Describe | Read | Write | Borrow
-    | Fence
+    | Fence | Fetch
 )  # fmt: skip
 _Greeting = StartTls | Hello | Challenge | Proof | Welcome
 _Reply = Refusal | Done | Chosen | Pong | Stated | Described | Data | Landed | Confirm | Lent
 
-decode = Decoder[Message](Request | _Greeting | _Reply)
+decode = Decoder[Message](Request | _Greeting | _Reply | Fetched)

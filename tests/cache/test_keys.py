@@ -5,8 +5,8 @@ import pytest
 
 from kvlink.cache import plan as plans
 from kvlink.cache.keys import Expect, Lease
+from kvlink.cache.progress import Account
 from kvlink.errors import (
-    BusyError,
     CancelledError,
     DeadlineError,
     InvalidRequestError,
@@ -24,9 +24,13 @@ class World(Offline):
         self.kv, self.ended = self.add(), []
 
     def key(self, kind, *region, name="k", kv=None, **fields):
-        key = kind(name, [self.side(kv or self.kv, *region or ([4, 2, 7],))], 10.0, shut=False)
+        regions = [self.side(kv or self.kv, *region or ([4, 2, 7],))]
+        more = {"keep": False} if kind is Lease else {}
+        account = Account("test", self.time, name, meta=fields.pop("meta", b""))
+        key = kind(regions, 10.0, account, gated=False, **more)
         vars(key).update(fields)
-        self.keys.add(key, self.now, lambda: self.ended.append(key.outcome))
+        self.keys.add(key)
+        key.ended.then(lambda: self.ended.append(key.outcome))
         return key
 
     def consume(self, key, group=(1, 1), rank=(0, 0)):
@@ -34,7 +38,7 @@ class World(Offline):
 
     def plan(self, key, tokens=None, *, spec=PAGED, layers=None, to=None):
         """What a sender plans from the expect as it is now."""
-        into = self.keys.side(key, 0, named(key.name, tokens=to)).extent
+        into = self.keys.region(key, 0, named(key.name, tokens=to)).extent
         plan = plans.share(self.extent(spec, [0, 1, 2, 3], tokens, layers), into, True)
         return plan.moves[0].dst, plan.dst_tokens if to is None else None
 
@@ -65,9 +69,9 @@ def test_a_lease_expires_on_time_with_no_traffic(world):
 def test_a_renewal_gives_a_whole_life_from_now(world):
     world.key(Lease)
     world.jump(8)
-    world.keys.renew("k", world.now)
+    world.keys.renew("k")
     world.jump(9)
-    assert world.keys.info("k", world.now).expires_s == 1
+    assert world.keys.info("k").expires_s == 1
     world.jump(1)
     assert world.ended == ["expired"]
 
@@ -129,7 +133,7 @@ def test_a_lease_waits_for_every_rank_of_one_destination(world):
 
 def test_a_prefix_is_never_consumed(world):
     world.consume(world.key(Lease, keep=True))
-    assert [(row["key"], row["kind"]) for row in world.keys.status(0)] == [("k", "prefix")]
+    assert [(row["key"], row["kind"]) for row in world.keys.status()] == [("k", "prefix")]
 
 
 def test_a_keys_earlier_life_cannot_touch_the_next(world):
@@ -173,7 +177,7 @@ def test_a_reader_may_name_only_what_was_published(world):
     key = world.key(Lease, [4, 2, 7], 20)
 
     def held(blocks):
-        return world.keys.side(key, 0, named("k", blocks)).extent.held_tokens
+        return world.keys.region(key, 0, named("k", blocks)).extent.held_tokens
 
     assert (held(None), held([2, 4]), held([2, 7])) == ((0, 20), (0, 16), (0, 12))
     with pytest.raises(InvalidRequestError, match="block 3 is outside key 'k'"):
@@ -182,14 +186,12 @@ def test_a_reader_may_name_only_what_was_published(world):
         held([7, 2])
 
 
-def test_a_new_tag_ends_the_caches_keys_but_not_under_a_transfer(world):
-    hold = world.key(Lease).hold(pytest.fail)
+def test_a_key_from_before_a_new_tag_or_a_sleep_ends_as_it_is_asked_for(world):
+    world.key(Lease)
     world.key(Lease, name="other", kv=world.add())
-    with pytest.raises(BusyError):
-        world.keys.retag(world.kv.cache, "v2")
-    assert world.kv.cache.tag == ""
-    hold.drop()
-    world.keys.retag(world.kv.cache, "v2")
+    world.kv.cache.epoch += 1
+    with pytest.raises(NotFoundError):
+        world.keys.get("k")
     assert (world.ended, list(world.keys.live)) == (["released"], ["other"])
 
 

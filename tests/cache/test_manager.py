@@ -30,10 +30,10 @@ def test_a_freed_cache_is_refused_at_once_and_goes_with_its_last_hold(world):
     holds[0].drop()
     holds[0].drop()
     assert not gone and not world.forgotten
-    assert [(row["holds"], row["freed"]) for row in world.manager.status()] == [(1, True)]
+    assert (cache.status()["holds"], cache.status()["freed"]) == (1, True)
     holds[1].drop()
     assert gone == ["first", "second"]
-    assert len(world.forgotten) == 1 and not hasattr(cache, "memory") and not world.manager.status()
+    assert len(world.forgotten) == 1 and not hasattr(cache, "memory") and not world.manager.caches
 
 
 def test_an_id_is_never_given_twice(world):

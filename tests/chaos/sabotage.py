@@ -21,8 +21,9 @@ def early_release():
 
     def lease(real, *args):
         key = real(*args)
-        on_end, key.on_end = key.on_end, lambda: None
-        on_end()
+        outcome, key.outcome = key.outcome, "pulled"
+        key.ended.fire()
+        key.outcome = outcome
         return key
 
     _wrap(Keys, "lease", lease)

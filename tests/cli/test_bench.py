@@ -8,8 +8,8 @@ import torch
 import kvlink
 from kvlink.cache import layout as layouts
 from kvlink.cache import scratch
-from kvlink.entity import lending
 from kvlink.errors import BusyError, CapacityError, NotFoundError
+from kvlink.link import bench as lending
 from kvlink.wire import control as calls
 from tests.support.nodes import until
 
@@ -18,7 +18,7 @@ LAYOUT = layouts.describe([layouts.Form.dense("uint8", 1, (4, 64))], 2, "block *
 
 
 def borrow(node, source):
-    return node._home.wait(calls.Borrow(calls.PeerRef(source.address, True), LAYOUT, 5), 5)
+    return node._daemon.call(calls.Borrow(calls.PeerRef(source.address, True), LAYOUT, 5), 5)
 
 
 def test_with_no_address_it_measures_a_daemon_of_its_own(shell):

@@ -153,9 +153,9 @@ def test_a_push_by_id_whose_connection_is_cut_ends_only_after_the_receiver_stops
     monkeypatch.setattr(Route, "receive", slow)
     push = p.push(link, src.region([0]), dst.remote([1]))
     assert reading.wait(WAIT_S)
-    with p._home._context.lock:  # as if something on the way had closed it
-        (job,) = next(iter(p._home._daemon.core.operations)).jobs
-        job.entity.channel.socket.shutdown(socket.SHUT_RDWR)
+    with p._daemon.daemon.runtime.lock:  # as if something on the way had closed it
+        (job,) = next(iter(p._daemon.daemon.core.operations)).jobs
+        job.channel.socket.shutdown(socket.SHUT_RDWR)
     with pytest.raises(TimeoutError):
         push.result(0.3)
     go_on.set()

@@ -76,7 +76,7 @@ def test_a_server_of_another_protocol_is_named(pair):
 @pytest.mark.parametrize(
     ("kind", "inbound"),
     [
-        (protocol.Describe, True),
+        (protocol.Fetch, True),
         (protocol.Described, False),
         (protocol.Read, True),
         (protocol.Data, False),

@@ -1,11 +1,13 @@
 """The table of entities, and the state machine that drives them."""
 
 import collections
+import re
 import time
 
 import pytest
 import transitions
 
+from kvlink.entity.entity import Entity
 from tests.support.kv import LARGE
 from tests.support.nodes import WAIT_S, assert_settles, links, until
 
@@ -19,7 +21,8 @@ def moves(monkeypatch):
 
     def watched(event, entity):
         moved = trigger(event, entity)
-        seen[entity].append(entity.state.name)
+        if isinstance(entity, Entity) and seen[entity][-1:] != [entity.state.group]:
+            seen[entity].append(entity.state.group)
         return moved
 
     monkeypatch.setattr(transitions.Event, "trigger", watched)
@@ -39,7 +42,7 @@ def test_transitions_drives_both_ends_from_idle_to_destroy(moves, pair, verb):
     until(lambda: all(path[-1] == "Destroy" for path in list(moves.values())), "Destroy")
     paths = [" ".join(path) for path in list(moves.values())]
     asking = [path for path in paths if path.startswith("Idle Send Receive")]
-    serving = [path for path in paths if path.startswith("Idle Probe Receive Send")]
+    serving = [path for path in paths if re.match("Init Idle Probe (Send|Receive)", path)]
     assert asking and len(asking) == len(serving)
     assert not links(pair.asker(verb))
 

@@ -13,7 +13,7 @@ from tests.support.phases import at
 
 GREETING = ["Hello", "Challenge", "Proof", "Welcome", "Choose", "Chosen"]
 PHASES = {
-    "pull": [*GREETING, "Describe", "Described", "Read", "Data", "Confirm"],
+    "pull": [*GREETING, "Fetch", "Described", "Read", "Data", "Confirm"],
     "push": [*GREETING, "Describe", "Described", "Write", "Confirm", "Landed"],
 }
 
@@ -21,7 +21,10 @@ PHASES = {
 def test_silence_in_any_phase_is_a_deadline_error_and_drops_the_holds(any_pair, fleet, verb):
     pair, asker, server = any_pair, any_pair.asker(verb), any_pair.server(verb)
     src, dst, transfers, relays, keys = pair.source(), pair.poisoned(), [], [], []
+    at_once = verb == "pull" and (pair.transport, pair.path) == ("local", "socket")  # it is small
     for block, phase in enumerate(PHASES[verb]):
+        if at_once and phase in ("Described", "Read"):
+            continue
         relays.append(relay := fleet.relay(server.address))
         peer = relay.address
         if phase not in GREETING:

@@ -78,6 +78,6 @@ def test_a_stalled_transfer_is_not_taken_for_a_silent_peer(fleet):
 def test_check_fails_while_a_peers_threads_run_but_its_state_is_locked(fleet):
     p, d = fleet.node(), fleet.node()
     link = d.link(p.address)
-    with p._home._context.lock, pytest.raises(kvlink.DeadlineError):
+    with p._daemon.daemon.runtime.lock, pytest.raises(kvlink.DeadlineError):
         d.check(link, timeout_s=0.2)
     assert d.check(link).address == p.address

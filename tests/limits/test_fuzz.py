@@ -71,8 +71,8 @@ def assert_only_typed_errors(node):
 class Liar:
     """An embedded daemon whose next message of one kind is changed on its way out."""
 
-    def __init__(self, fleet, victim, monkeypatch):
-        self.node, self.victim = fleet.node(**LARGE | {"stripes": 1}), victim
+    def __init__(self, fleet, victim, monkeypatch, settings):
+        self.node, self.victim = fleet.node(**settings), victim
         self.ours, self.theirs = kv.source(self.node, SPEC, allocated=True), kv.source(victim, SPEC)
         self.kind, self.change, self.told = None, None, []
         send = Channel.send
@@ -113,8 +113,13 @@ class Liar:
 
 
 @pytest.fixture
-def liar(fleet, capped, monkeypatch):
-    liar = Liar(fleet, fleet.connect(capped(**LARGE | {"stripes": 1})), monkeypatch)
+def settings():
+    return LARGE | {"stripes": 1}
+
+
+@pytest.fixture
+def liar(fleet, capped, monkeypatch, settings):
+    liar = Liar(fleet, fleet.connect(capped(**settings)), monkeypatch, settings)
     for asker in (liar.node, liar.victim):
         liar.exchange(asker, "pull", "first", WAIT_S)
     liar.theirs.snapshot()
@@ -124,13 +129,22 @@ def liar(fleet, capped, monkeypatch):
 @pytest.mark.parametrize(
     "cases",
     [
-        [("pull", protocol.Describe), ("pull", protocol.Read), ("pull", protocol.Consume)],
+        [("pull", protocol.Fetch), ("pull", protocol.Read), ("pull", protocol.Consume)],
         [("push", protocol.Describe), ("push", protocol.Write), ("push", protocol.Write)],
         [("pull", protocol.Described), ("push", protocol.Described), ("pull", protocol.Data)],
     ],
     ids=["reads", "writes", "replies"],
 )
 def test_wrong_link_messages_get_typed_errors_and_write_only_their_region(liar, cases):
+    tell_lies(liar, cases)
+
+
+@pytest.mark.parametrize("settings", [{}], ids=["small"])
+def test_so_do_those_of_a_pull_in_one_round_trip(liar):
+    tell_lies(liar, [("pull", protocol.Fetch), *[("pull", protocol.Fetched)] * 2])
+
+
+def tell_lies(liar, cases):
     rng = random.Random(4)
     liar.change = lambda body: mutated(body, rng)
     for round, (verb, kind) in enumerate(cases * ROUNDS):

@@ -129,8 +129,8 @@ def test_a_transfer_larger_than_staging_goes_through_it(fleet, small):
 
 
 def test_what_a_peer_can_make_us_remember_is_bounded(fleet, monkeypatch):
-    monkeypatch.setattr("kvlink.entity.serving._MAX_WATCHED", 1)
-    monkeypatch.setattr("kvlink.entity.guest._MAX_TALLIES", 1)
+    monkeypatch.setattr("kvlink.link.requests._MAX_WATCHED", 1)
+    monkeypatch.setattr("kvlink.link.inbound._MAX_SERVED", 1)
     p, d = fleet.node(connections=1), fleet.node(max_region_blocks=1)
     src, dst = kv.source(p), kv.poisoned(d)
     for key in "ab":  # the second round shows that the first one's place was given back

@@ -124,7 +124,7 @@ def test_an_embedded_daemon_leaves_the_programs_logging_alone(fleet):
 
 def test_a_handler_that_blocks_stops_no_work_and_its_losses_are_counted(fleet, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "kvlink")
-    monkeypatch.setattr(logs, "_MAX_LINES", 10)
+    monkeypatch.setattr("kvlink.runtime.logqueue._MAX_LINES", 10)
     freed, handler = threading.Event(), logging.Handler()
     handler.emit = lambda record: freed.wait()
     monkeypatch.setattr(logs.log, "handlers", [handler])

@@ -103,7 +103,7 @@ def test_healthz_answers_503_while_the_daemon_is_stalled(fleet, monkeypatch):
     where = node.status()["metrics"]
     assert get(where, "/healthz?probe=1") == (200, "ok\n")
     assert get(where, "/other")[0] == 404
-    with monkeypatch.context() as patch, node._home._context.lock:
+    with monkeypatch.context() as patch, node._daemon.daemon.runtime.lock:
         patch.setattr("kvlink.daemon.core._STALLED_S", 0.05)
         until(lambda: get(where, "/healthz")[0] == 503)
     assert get(where, "/healthz")[0] == 200

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from kvlink.cache.progress import Stopwatch
+from kvlink.cache.progress import Account
 from tests.support import kv
 from tests.support.nodes import WAIT_S, links, until
 
@@ -19,10 +19,12 @@ def split(handle):
 
 
 def test_a_moment_counts_once_and_wire_outranks_queue():
-    watch = Stopwatch()
+    watch = Account("pull", 10)
     for now, queued, moving in [(11, 2, 0), (13, -1, 1), (14, -1, 1), (16, 0, -1), (17, 0, -1)]:
         watch.change(now, queued, moving)
-    assert watch.split(10, 24) == (2, 8, 4)
+    watch.change(24)
+    result = watch.result()
+    assert (result.queue_s, result.wait_s, result.wire_s) == (2, 8, 4)
 
 
 def test_every_kind_of_transfer_splits_its_seconds(any_pair):

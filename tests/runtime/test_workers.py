@@ -5,45 +5,72 @@ import time
 import pytest
 
 from kvlink.runtime import workers
-from kvlink.runtime.workers import TaskQueue
+from kvlink.runtime.threads import Threads
+from tests.support.nodes import until
 
 
 @pytest.fixture
-def tasks():
-    tasks = TaskQueue("test-worker")
-    yield tasks
-    tasks.stop(10)
-    assert "test-worker" not in [thread.name for thread in threading.enumerate()]
+def runtime():
+    before = set(threading.enumerate())
+    runtime = Threads(0)
+    runtime.workers = lambda: [
+        thread for thread in set(threading.enumerate()) - before if thread.name == "kvlink-work"
+    ]
+    yield runtime
+    runtime.stop()
+    assert not runtime.workers()
 
 
-def test_blocked_tasks_delay_no_others(tasks):
+def test_blocked_tasks_delay_no_others(runtime):
     together, done = threading.Barrier(21), queue.SimpleQueue()
     for _ in range(20):
-        tasks.spawn(together.wait)
-    tasks.soon(lambda: done.put("short"))
+        runtime.spawn(together.wait)
+    runtime.spawn(lambda: done.put("short"))
     assert done.get(timeout=10) == "short"
     together.wait(10)
 
 
-def test_a_task_that_raises_is_logged_and_the_work_goes_on(tasks, caplog):
+def test_a_task_that_raises_is_logged_and_the_work_goes_on(runtime, caplog):
     done = queue.SimpleQueue()
     for _ in range(5):
-        tasks.soon(lambda: 1 / 0)
-    tasks.soon(lambda: done.put("next"))
-    tasks.stop(10)
-    assert done.get_nowait() == "next"
+        runtime.spawn(lambda: 1 / 0)
+    runtime.spawn(lambda: done.put("next"))
+    assert done.get(timeout=10) == "next"
+    until(lambda: len(caplog.records) == 5)
     assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError] * 5
 
 
-def test_surplus_threads_leave_under_a_trickle_of_tasks(tasks, monkeypatch):
+def test_a_finishing_task_runs_the_next_one_itself(runtime):
+    threads = queue.SimpleQueue()
+
+    def first():
+        threads.put(threading.current_thread())
+        runtime.finishing()
+        runtime.spawn(lambda: threads.put(threading.current_thread()))
+
+    runtime.spawn(first)
+    assert threads.get(timeout=10) is threads.get(timeout=10)
+
+
+def test_surplus_threads_leave_under_a_trickle_of_tasks(runtime, monkeypatch):
     monkeypatch.setattr(workers, "IDLE_S", 0.3)
     together, done = threading.Barrier(21), queue.SimpleQueue()
     for _ in range(20):
-        tasks.spawn(together.wait)
+        runtime.spawn(together.wait)
     together.wait(10)
     deadline = time.monotonic() + 5
-    while sum(thread.name == "test-worker" for thread in threading.enumerate()) > 2:
+    while len(runtime.workers()) > 3:
         assert time.monotonic() < deadline
-        tasks.soon(lambda: tasks.spawn(lambda: done.put("followed")))
+        runtime.spawn(lambda: done.put("followed"))
         assert done.get(timeout=10) == "followed"
         time.sleep(0.005)
+
+
+def test_bulk_work_lets_others_have_the_lock(runtime):
+    done, seen, finished = [], set(), threading.Event()
+    with runtime.lock:
+        runtime.for_each(range(200_000), done.append, finished.set)
+    while not finished.is_set():
+        with runtime.lock:
+            seen.add(len(done))
+    assert done == list(range(200_000)) and len(seen) > 2

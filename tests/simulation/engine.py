@@ -7,12 +7,17 @@ import numpy as np
 
 from kvlink.cache import layout as layouts
 from kvlink.cache.memory.host import ArrayMemory
-from kvlink.daemon.core import Core
+from kvlink.daemon.admin import Drain
+from kvlink.daemon.core import Core, Ports
+from kvlink.daemon.monitoring.monitor import Monitor
 from kvlink.daemon.session import Session
+from kvlink.entity.entity import Serving
 from kvlink.errors import KVLinkError
 from kvlink.settings import Settings
+from kvlink.transport import Paths
 from kvlink.types import Region
 from kvlink.wire import control as calls
+from kvlink.wire.peer import Identity
 from tests.simulation.machine import Machine
 
 LAYERS, BLOCKS, WORDS = 2, 24, 256
@@ -75,8 +80,12 @@ class Engine:
             name=address, stripes=2, connections=2, small_bytes=2048, max_queued_transfers=6,
             peer_timeout_s=PEER_TIMEOUT_S,
         )  # fmt: skip
-        self.core = Core(settings, self.machine, address)
-        self.session = Session(self.core, self._answered)
+        identity = Identity(address, "mixed", f"{world.stamp():016}", address)
+        monitor = Monitor(settings, self.machine, identity)
+        self.core = Core(settings, self.machine, Paths(settings, address), monitor, Ports())
+        self.session = Session(self.core, Drain(self.core), self._answered)
+        with self.machine.lock:
+            self.core.start()
         world.network.listeners[address] = self.machine, self.core.server.adopt
         self.handles, self.pools, self._ids = {}, [], itertools.count(1)
         self.register()
@@ -171,11 +180,14 @@ class Engine:
     def check(self):
         for pool in self.pools:
             pool.check()
-        context, serving = self.core.context, len(self.core.server.serving)
-        holds = sum(len(cache.holds) for cache in context.caches.caches.values())
-        holds += sum(len(key.holds) for key in context.keys.unended)
+        core = self.core
+        serving = sum(isinstance(entity, Serving) for entity in core.entities.working)
+        holds = sum(len(cache.holds) for cache in core.caches.caches.values())
+        holds += sum(len(key.holds) for key in core.keys.unended)
         owners = serving + sum(handle.pool is not None for handle in self.handles.values())
         require(holds <= owners, 4, f"{holds} holds have only {owners} owners")
         if not self.machine.frozen:
-            late = [key.name for key in context.keys.live.values() if key.deadline < context.now()]
+            late = [
+                key.name for key in core.keys.live.values() if key.deadline < self.machine.now()
+            ]
             require(not late, 4, f"keys {late} are past their deadline")

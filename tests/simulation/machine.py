@@ -2,31 +2,34 @@
 
 import ctypes
 import errno
+import logging
 import socket
 
 from greenlet import getcurrent, greenlet
 
 from kvlink.errors import LinkError
-from kvlink.runtime.base import Runtime
+from kvlink.runtime import base
 from kvlink.runtime.channel import Channel
 from kvlink.runtime.timers import Timers
 
 WINDOW_BYTES = 3000  # small, so that a sender is often caught in mid-stream
 
 
-class Lock:
+class Lock(base.Lock):
     """Other threads may run just before the lock is taken, and never under it."""
 
     def __init__(self, machine):
-        self.machine, self.depth = machine, 0
+        super().__init__(machine.log)
+        self.machine, self.held = machine, False
 
     def __enter__(self):
-        if not self.depth and isinstance(getcurrent(), Thread):
+        assert not self.held, "taken twice"
+        if isinstance(getcurrent(), Thread):
             self.machine.wait(lambda: True)
-        self.depth += 1
+        self.held = True
 
-    def __exit__(self, *_):
-        self.depth -= 1
+    def _release(self):
+        self.held = False
 
 
 class Thread(greenlet):
@@ -34,8 +37,10 @@ class Thread(greenlet):
         return True
 
 
-class Machine(Runtime):
+class Machine(base.Runtime):
     """The runtime of one life of a daemon."""
+
+    log = logging.getLogger("kvlink")
 
     def __init__(self, network, skew_s):
         self.network, self._skew_s = network, skew_s
@@ -50,8 +55,6 @@ class Machine(Runtime):
         if not self.dead:
             self.threads.append(Thread(action, self.network.scheduler))
 
-    soon = spawn
-
     def watch(self, channel, action, *, readable):
         self._watched[channel.socket] = action, readable
 
@@ -59,7 +62,7 @@ class Machine(Runtime):
         self._watched.pop(channel.socket, None)
 
     def wait(self, condition):
-        assert not self.lock.depth, "blocked under the lock"
+        assert not self.lock.held, "blocked under the lock"
         if not self.dead:
             getcurrent().can_run = condition
             self.network.scheduler.switch()

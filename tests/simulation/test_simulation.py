@@ -1,14 +1,21 @@
 """The real entities, leases and cache manager, on seeded schedules and a fake clock."""
 
 import collections
+import contextlib
 import logging
 
 import pytest
 
 from kvlink.cache.holds import Held
 from kvlink.cache.keys import Key, Keys
-from kvlink.entity import flow, serving
-from kvlink.entity.operation import Operation
+from kvlink.entity import send
+from kvlink.entity.entity import Asker
+from kvlink.entity.table import WORK
+from kvlink.errors import LinkError
+from kvlink.fsm.entity import Event, State
+from kvlink.link import access
+from kvlink.transfer.operation import Operation
+from kvlink.wire.peer import Confirm
 from tests.simulation.engine import Broken
 from tests.simulation.world import World
 
@@ -48,16 +55,20 @@ def lease_ignores_its_readers(patch):
 
 
 def reader_skips_the_confirmation(patch):
-    take = flow.take
+    def trusting(entity):
+        if not entity.job.pushes and isinstance(entity, Asker):
+            entity.message = Confirm(entity.digest)
+            entity.channel.interrupt(LinkError("not needed any more"))
+            return Event.Confirm
+        return entity.receive()
 
-    def trusting(entity, peer, runs, data, check):
-        if data.offer is None:
-            return take(entity, peer, runs, data, check)
-        path, _ = peer.route.receive(data.offer, runs, entity.channel, check)
-        entity.channel.interrupt(flow.LinkError("not needed any more"))
-        return path
+    def landed(entity):
+        with contextlib.suppress(LinkError):
+            send.landed(entity)
+        return Event.Landed
 
-    patch.setattr(flow, "take", trusting)
+    patch.setitem(WORK, State.SendLanded, landed)
+    patch.setitem(WORK, State.ReceiveConfirm, trusting)
 
 
 def transfer_ends_before_its_workers(patch):
@@ -65,7 +76,7 @@ def transfer_ends_before_its_workers(patch):
 
 
 def failed_stripe_keeps_its_hold(patch):
-    patch.setattr(serving._Access, "_failed", lambda access, error: None)
+    patch.setattr(access._Access, "failed", lambda job, error, broken: None)
 
 
 def lease_never_expires(patch):

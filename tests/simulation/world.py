@@ -101,7 +101,7 @@ class World:
             self.work(10_000)
             require(self.seen["Pull ok"] > before, 6, f"no recovery: {self.trace[-1]}")
         for engine in self.engines:
-            require(len(engine.core.context.caches.caches) == 1, 4, "a freed cache is still there")
+            require(len(engine.core.caches.caches) == 1, 4, "a freed cache is still there")
             with engine.machine.lock:
                 engine.core.close()
                 engine.core.release()
@@ -123,7 +123,7 @@ class World:
             ours.submit(call, **taken[1])
 
     def some_key(self, engine):
-        live = [key for key in engine.core.context.keys.live if key in KEYS]
+        live = [key for key in engine.core.keys.live if key in KEYS]
         return self.rng.choice(live if live and self.rng.random() < 0.9 else list(KEYS))
 
     def pull(self, ours, theirs):
@@ -142,7 +142,7 @@ class World:
 
     def _catch_reading(self, source, name):
         """Run into the middle of a read, where chance alone would seldom strike."""
-        key = source.core.context.keys.live.get(name)
+        key = source.core.keys.live.get(name)
         for _ in range(80 if key and not source.machine.frozen else 0):
             self.work(1)
             if key.holds:

@@ -9,6 +9,7 @@ from kvlink.cache.layout import Form, describe
 from kvlink.cache.manager import Cache, CacheManager
 from kvlink.cache.memory.device import TensorMemory
 from kvlink.cache.region import by_id
+from kvlink.runtime.base import Runtime
 from kvlink.runtime.timers import Timers
 from kvlink.settings import Settings
 from kvlink.types import Region
@@ -21,13 +22,25 @@ def form(tensor):
     return Form(str(tensor.dtype).removeprefix("torch."), size, tuple(tensor.shape), strides)
 
 
-class Offline:
+class Offline(Runtime):
+    """It is the runtime and the observer too. What it spawns runs at once."""
+
+    watch = unwatch = dial = None
+
     def __init__(self, **settings):
-        self.now, self.timers = 0.0, Timers(lambda: None)
+        self.time, self.timers = 0.0, Timers(lambda: None)
         self.lock, self.forgotten = contextlib.nullcontext(), []
         self.manager = CacheManager(Settings(**settings), self, self.forgotten.append)
         self.manager.new_id = itertools.count(7).__next__
-        self.keys = Keys(Settings(**settings), self.timers)
+        self.keys = Keys(Settings(**settings), self, self)
+
+    def now(self):
+        return self.time
+
+    def key_added(self, key):
+        pass
+
+    key_ended = key_added
 
     def add(self, spec=PAGED, tensors=None):
         tensors = spec.tensors() if tensors is None else tensors
@@ -47,8 +60,8 @@ class Offline:
         return self.side(self.add(spec), *args, **kwargs).extent
 
     def jump(self, seconds):
-        self.now += seconds
-        while action := self.timers.pop_due(self.now):
+        self.time += seconds
+        while action := self.timers.pop_due(self.time):
             action()
 
 

@@ -4,12 +4,14 @@ import contextlib
 import re
 import threading
 
+from kvlink.wire.peer import Data, Fetched
 from tests.support.nodes import WAIT_S
 
 
 def at(relay, kind, action):
     """Call `action` before the relay passes on any message of this kind."""
-    tag = re.escape(bytes([kind.__struct_config__.tag]))
+    kinds = (Data, Fetched) if kind is Data else (kind,)  # each heads the KV of a pull
+    tag = b"[%s]" % re.escape(bytes(each.__struct_config__.tag for each in kinds))
     frame = re.compile(b"KVLK....[\x90-\x9f]" + tag, re.DOTALL)
 
     def watch(chunk, inbound):

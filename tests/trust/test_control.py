@@ -9,7 +9,7 @@ import pytest
 import zmq
 
 import kvlink
-from kvlink.runtime import mailbox
+from kvlink.runtime import zeromq
 from kvlink.wire import control as calls
 from tests.support.nodes import WAIT_S
 
@@ -21,7 +21,7 @@ def test_an_ipc_socket_is_private_whatever_the_umask(fleet, shared, modes):
     folder, group = f"{fleet.folder()}/new", grp.getgrgid(os.getegid()).gr_name
     fleet.callback(os.umask, os.umask(0))
     fleet.node(control=f"ipc://{folder}/control", control_group=group if shared else None)
-    paths = folder, f"{folder}/control", f"{folder}/control{calls.LIFELINE_SUFFIX}"
+    paths = folder, f"{folder}/control", f"{folder}/control{calls.LOCAL_SUFFIX}"
     assert [stat.S_IMODE(os.stat(path).st_mode) for path in paths] == [*modes, modes[1]]
 
 
@@ -45,7 +45,7 @@ def test_a_tcp_socket_refuses_a_client_without_the_secret(control, secret):
 def test_knowing_the_daemons_public_key_is_not_enough(control):
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
         dealer.linger, dealer.rcvtimeo = 0, WAIT_S * 1000
-        dealer.curve_serverkey = zmq.curve_public(mailbox.server_key(SECRET))
+        dealer.curve_serverkey = zmq.curve_public(zeromq.server_key(SECRET))
         dealer.curve_publickey, dealer.curve_secretkey = zmq.curve_keypair()
         dealer.connect(control)
         attach = msgspec.Raw(calls.encode(calls.Attach(calls.VERSION, bytes(32))))

@@ -13,8 +13,8 @@ import pytest
 
 import kvlink
 from kvlink import address
-from kvlink.entity.remote import Remote
 from kvlink.runtime.channel import Channel
+from kvlink.transfer.leg import Leg
 from kvlink.wire import peer as protocol
 from tests.support import kv
 from tests.support.nodes import WAIT_S, keys, links, until
@@ -127,16 +127,16 @@ def test_a_pickle_is_refused_and_never_loaded(fleet, tmp_path, greeted):
 @pytest.mark.parametrize("lie", ["blocks", "tokens"])
 def test_the_server_itself_keeps_a_stripe_inside_its_key(fleet, monkeypatch, verb, lie):
     """The asker plans honestly, and then sends a stripe that names more."""
-    honest = Remote.stripe
+    honest = Leg.stripe
 
     def stripe(*args):
         made, replace = honest(*args), msgspec.structs.replace
         if lie == "tokens":
             return replace(made, cut=replace(made.cut, start=8))
-        return replace(made, place=kvlink.Region("k", [5]))
+        return replace(made, region=kvlink.Region("k", [5]))
 
-    monkeypatch.setattr(Remote, "stripe", stripe)
-    p, d = fleet.node(secret=SECRET), fleet.node(secret=SECRET)
+    monkeypatch.setattr(Leg, "stripe", stripe)
+    p, d = fleet.node(secret=SECRET), fleet.node(secret=SECRET, small_bytes=0)
     src, dst = kv.source(p), kv.poisoned(d)
     if verb == "pull":
         held = p.publish("k", src.region([3, 5], tokens=8))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from kvlink import address
-from kvlink.entity import server
+from kvlink.link import server
 from kvlink.wire import peer as protocol
 from tests.support.nodes import WAIT_S, until
 

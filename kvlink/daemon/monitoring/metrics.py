@@ -1,7 +1,7 @@
 """One daemon's Prometheus metrics. Each label takes its values from a fixed set in our code."""
 
 from collections import Counter as Tally
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
@@ -9,9 +9,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from kvlink.cache import layout as layouts
-from kvlink.cache.keys import Lease
 from kvlink.daemon.core import Core
-from kvlink.fsm import State
+from kvlink.fsm.entity import State
 
 _BUCKETS_S = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
 _DIRECTIONS = {
@@ -30,11 +29,10 @@ _TIMES = {
 }
 
 
-class Metrics(Collector):
-    """Counts as things end, and reads the rest from the core when it is scraped."""
+class Counters:
+    """Counts as things end."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         self._transfers = Counter(
             "kvlink_transfers", "Transfers that ended.", ("operation", "outcome"), registry=registry
@@ -59,10 +57,15 @@ class Metrics(Collector):
             self._transfers.labels(operation, "ok")
         for outcome in ("pulled", "released", "expired"):
             self._leases.labels(outcome)
-        registry.register(self)
         ProcessCollector(registry=registry)
 
-    def transfer_ended(self, fields: Mapping[str, Any]) -> None:
+    def record(self, kind: str, fields: Mapping[str, Any]) -> None:
+        if kind == "transfer.ended":
+            self._transfer_ended(fields)
+        elif kind == "key.ended":
+            self._leases.labels(fields["outcome"]).inc()
+
+    def _transfer_ended(self, fields: Mapping[str, Any]) -> None:
         operation = fields["operation"]
         self._transfers.labels(operation, fields["outcome"]).inc()
         if fields["bytes"] and (direction := _DIRECTIONS[operation]):
@@ -72,55 +75,52 @@ class Metrics(Collector):
                 if field in fields:
                     histogram.labels(operation).observe(fields[field])
 
-    def lease_ended(self, outcome: str) -> None:
-        self._leases.labels(outcome).inc()
 
-    def collect(self) -> Iterable[Metric]:
-        with self._core.context.lock:  # copies only: the counting is done outside
-            keys = list(self._core.context.keys.live.values())
-            caches = [(c.device, c.layout) for c in self._core.context.caches.caches.values()]
-            found = list(self._now())
-        kinds = Tally(dict.fromkeys(("lease", "prefix", "expect"), 0))
-        kinds.update("prefix" if isinstance(k, Lease) and k.keep else k.kind for k in keys)
-        memory = Tally({"cpu": 0})
-        for device, layout in caches:
-            memory[device] += layouts.nbytes(layout)
-        return [
-            *found,
-            _gauge("keys", "Live keys.", "kind", kinds),
-            _gauge("cache_bytes", "The size of the caches.", "device", memory),
-            GaugeMetricFamily("kvlink_caches", "Caches.", len(caches)),
-        ]
+class Gauges(Collector):
+    """Reads the core when it is scraped."""
 
-    def _now(self) -> Iterator[Metric]:
-        core, context = self._core, self._core.context
-        ours, guests = core.links.by_address.values(), core.server.guests.values()
-        peers = [link.peer for link in ours if link.peer] + [guest.peer for guest in guests]
-        states = Tally({state.name: 0 for state in State})
-        states.update(entity.state.name for peer in peers for entity in peer.entities)
-        states.update(entity.state.name for entity in core.server.strangers)
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def collect(self) -> Iterator[Metric]:
+        core = self._core
+        with core.runtime.lock:  # copies only: the counting is done outside
+            keys, caches = list(core.keys.live.values()), list(core.caches.caches.values())
+            entities = [*core.server.strangers, *(e for link in core.links for e in link.entities)]
+            ours, theirs = list(core.links.outbound.values()), len(core.links.inbound)
+            errors, running = dict(core.monitor.errors), core.running
+        states = Tally({state.group: 0 for state in State})
+        states.update(entity.state.group for entity in entities)
         yield _gauge("entities", "Connections, by their state.", "state", states)
 
-        up = len(peers) - len(guests)
+        up = sum(link.is_up() for link in ours)
         links = GaugeMetricFamily("kvlink_links", "Links.", labels=("direction", "state"))
         links.add_metric(("out", "up"), up)
         links.add_metric(("out", "down"), len(ours) - up)
-        links.add_metric(("in", "up"), len(guests))
+        links.add_metric(("in", "up"), theirs)
         yield links
 
-        errors = CounterMetricFamily("kvlink_errors", "Errors of any request.", labels=("kind",))
-        for kind, count in context.errors.items():
-            errors.add_metric((kind,), count)
-        yield errors
+        counts = CounterMetricFamily("kvlink_errors", "Errors of any request.", labels=("kind",))
+        for kind, count in errors.items():
+            counts.add_metric((kind,), count)
+        yield counts
 
-        running = sum(link.transfers for link in ours) + core.copier.copies
         queued = sum(link.queued for link in ours)
         yield GaugeMetricFamily("kvlink_running", "Our pulls, pushes and copies now.", running)
         yield GaugeMetricFamily("kvlink_queued", "Exchanges in line for a connection.", queued)
         yield GaugeMetricFamily(
-            "kvlink_staging_bytes", "Staging buffers.", context.paths.staging_bytes
+            "kvlink_staging_bytes", "Staging buffers.", core.paths.staging_bytes
         )
         yield GaugeMetricFamily("kvlink_healthy", "1 while /healthz says ok.", core.healthy())
+
+        kinds = Tally(dict.fromkeys(("lease", "prefix", "expect"), 0))
+        kinds.update(key.kind for key in keys)
+        memory = Tally({"cpu": 0})
+        for cache in caches:
+            memory[cache.device] += layouts.nbytes(cache.layout)
+        yield _gauge("keys", "Live keys.", "kind", kinds)
+        yield _gauge("cache_bytes", "The size of the caches.", "device", memory)
+        yield GaugeMetricFamily("kvlink_caches", "Caches.", len(caches))
 
 
 def _gauge(name: str, meaning: str, label: str, values: Mapping[str, int]) -> Metric:

@@ -1,0 +1,49 @@
+"""The threads that run done callbacks: a bounded number, which go when there is nothing to do."""
+
+import contextlib
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+
+MAX_THREADS = 64
+_IDLE_S = 1.0
+
+
+class _Pool:
+    """An executor's threads would keep the program from exiting while a callback blocks."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[Callable[[], object]] = deque()
+        self._changed = threading.Condition()
+        self._threads = self._idle = 0
+
+    def run(self, action: Callable[[], object]) -> None:
+        with self._changed:
+            self._waiting.append(action)
+            self._changed.notify()
+        self.grow()
+
+    def grow(self) -> None:
+        """Where no thread can be had, callbacks wait for the next try."""
+        with self._changed, contextlib.suppress(RuntimeError):
+            if len(self._waiting) > self._idle and self._threads < MAX_THREADS:
+                threading.Thread(target=self._work, name="kvlink-callback", daemon=True).start()
+                self._threads += 1
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._idle += 1
+                found = self._changed.wait_for(lambda: self._waiting, _IDLE_S)
+                self._idle -= 1
+                if not found:
+                    self._threads -= 1
+                    return
+                action = self._waiting.popleft()
+            action()
+            del action
+
+
+pool = _Pool()
+os.register_at_fork(after_in_child=pool.__init__)  # type: ignore[misc]

@@ -1,0 +1,132 @@
+"""Ending a daemon's work: now (abort), or after a grace period (drain)."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from kvlink.cache.keys import Key
+from kvlink.daemon.core import Core
+from kvlink.errors import CancelledError
+from kvlink.link.inbound import Inbound, Served
+from kvlink.runtime.base import Signal
+from kvlink.transfer.operation import Operation
+from kvlink.transfer.transfer import Transfer
+from kvlink.wire.control import Report
+
+_LOOK_S = 0.02
+_LINGER_S = 0.2  # a peer that saw the link end before our last reply would fail its transfer
+_ABORT_S = 600.0
+
+
+class Abort(Operation[Report]):
+    """Stops these keys and our transfers that name them. With None, every key and transfer.
+
+    It ends when all of them have let go of their memory.
+    """
+
+    what = "the abort"
+
+    def __init__(self, core: Core, timeout_s: float, names: Sequence[str] | None, why: str) -> None:
+        super().__init__(core.runtime, timeout_s)
+        self._core, self._names, self._why = core, names, why
+        self._wanted: set[str] = set()
+        self._found: dict[str, None] = {}
+        self._served: list[Served] = []
+        self._left = 0
+
+    def begin(self) -> None:
+        self.runtime.for_each(
+            self._names or (), lambda n: self.attempt(self._want, n), self._stop_all
+        )
+
+    def _want(self, name: str) -> None:
+        self._core.keys.check_name(name)
+        self._wanted.add(name)
+
+    def _stop_all(self) -> None:
+        core = self._core
+        links = core.links.inbound.values() if self._names is None else ()
+        work = [*core.keys.unended, *core.operations, *links]
+        self.runtime.for_each(work, lambda each: self.attempt(self._stop, each), self._look)
+
+    def _stop(self, work: object) -> None:
+        if isinstance(work, Inbound):
+            for served in work.transfers():
+                work.stop(
+                    served, CancelledError(f"the transfer was aborted at the peer {self._why}")
+                )
+                self._served.append(served)
+        elif isinstance(work, Key | Transfer):
+            if self._names is not None and work.account.key not in self._wanted:
+                return
+            if work.account.key is not None:
+                self._found[work.account.key] = None
+            self._left += 1
+            work.ended.then(self._one_ended)
+            if isinstance(work, Key):
+                self._core.keys.release(work)
+            else:
+                work.cancel(CancelledError(f"{work.what} was aborted {self._why}"))
+
+    def _one_ended(self) -> None:
+        self._left -= 1
+
+    def _look(self) -> None:
+        if self._left or any(served.stripes for served in self._served):
+            self.runtime.after(_LOOK_S / 10, lambda: self.attempt(self._look))
+        elif self._names is None:
+            self.decide(Report({"aborted": list(self._found), "not_found": []}))
+        else:
+            asked = dict.fromkeys(self._names)
+            aborted = list(filter(self._found.__contains__, asked))
+            missing = list(itertools.filterfalse(self._found.__contains__, asked))
+            self.decide(Report({"aborted": aborted, "not_found": missing}))
+
+
+class Drain:
+    """A daemon's one drain. It goes on if the client that asked for it has gone."""
+
+    def __init__(self, core: Core) -> None:
+        self._core, self._runtime = core, core.runtime
+        self.deadline = math.inf
+        self.aborted: list[str] = []  # the keys that outlasted the grace period
+        self.begun, self.ended = Signal(), Signal()
+
+    def begin(self, grace_s: float | None = None) -> None:
+        """Again, it can only bring the end closer."""
+        core = self._core
+        grace_s = core.settings.drain_grace_s if grace_s is None else grace_s
+        self.deadline = min(self.deadline, self._runtime.now() + grace_s)
+        if not core.admission.draining:
+            core.admission.drain()
+            self._runtime.log.info("draining %d keys, for up to %g s", len(core.keys.live), grace_s)
+            self.begun.fire()
+            self._look()
+
+    def _look(self) -> None:
+        core, runtime = self._core, self._runtime
+        if not (core.keys.unended or core.running or any(link.running for link in core.links)):
+            runtime.after(_LINGER_S, self.ended.fire)
+        elif runtime.now() < self.deadline:
+            runtime.after(_LOOK_S, self._look)
+        else:
+            abort = Abort(core, _ABORT_S, None, "at the end of a drain's grace period")
+            abort.ended.then(lambda: self._aborted(abort.outcome))
+            abort.start()
+
+    def _aborted(self, outcome: object) -> None:
+        self.aborted = outcome.data["aborted"] if isinstance(outcome, Report) else []
+        self._runtime.log.warning(
+            "the drain's grace period is over: aborted %d keys", len(self.aborted)
+        )
+        self._runtime.after(_LINGER_S, self.ended.fire)
+
+
+class AwaitDrain(Operation[Report]):
+    def __init__(self, core: Core, timeout_s: float, drain: Drain, grace_s: float | None) -> None:
+        super().__init__(core.runtime, timeout_s)
+        self._drain, self._grace_s = drain, grace_s
+
+    def begin(self) -> None:
+        self._drain.begin(self._grace_s)
+        self._drain.ended.then(lambda: self.decide(Report({"aborted": self._drain.aborted})))

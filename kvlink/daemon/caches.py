@@ -1,0 +1,185 @@
+"""A client's calls about caches. The memory itself changes hands off the lock."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from kvlink.cache import layout as layouts
+from kvlink.cache import memory as memories
+from kvlink.cache.manager import Cache
+from kvlink.cache.memory import Allocation, Memory
+from kvlink.cache.memory.host import Segment
+from kvlink.daemon.core import Core
+from kvlink.errors import BusyError, InvalidRequestError, KVLinkError, typed
+from kvlink.transfer.operation import Operation
+from kvlink.wire import control
+
+R = TypeVar("R")
+
+_ADD_S = 600.0
+
+
+class _OffTheLock(Operation[R]):
+    def __init__(self, core: Core, timeout_s: float) -> None:
+        super().__init__(core.runtime, timeout_s)
+        self._core = core
+
+    def _spawn(self) -> None:
+        self.pending += 1
+        self.runtime.spawn(self._run)
+
+    def _run(self) -> None:
+        error = None
+        try:
+            self._work()
+        except Exception as raised:
+            error = typed(raised)
+        with self.runtime.lock:
+            self.pending -= 1
+            if error is not None:
+                self.decide(error)
+            self.attempt(self.advance)
+            self.review()
+
+    def _work(self) -> None:
+        raise NotImplementedError
+
+
+class AddCache(_OffTheLock[control.Allocated]):
+    def __init__(
+        self,
+        core: Core,
+        call: control.Allocate | control.Register | control.Alias,
+        owned: dict[int, Cache],
+    ) -> None:
+        """`owned` has the caches of the client that asks."""
+        super().__init__(core, _ADD_S)
+        self._call, self._owned, self._id = call, owned, core.caches.new_id()
+        self._memory: Memory | None = call.memory if isinstance(call, control.Register) else None
+
+    def begin(self) -> None:
+        if isinstance(self._call, control.Alias):
+            self._memory = _view(self._core.caches.get(self._call.cache_id), self._call)
+        self._spawn()
+
+    def _work(self) -> None:
+        call = self._call
+        if isinstance(call, control.Allocate):
+            layouts.require_sound(call.layout)
+            offsets, nbytes = memories.pack(call.layout)
+            self._memory = _allocate(self._id, nbytes, call).memory(offsets)
+        assert self._memory is not None
+        owner = isinstance(call, control.Allocate)
+        self._cache = Cache(self._id, call.layout, self._memory, call.tag, owner=owner)
+        self._core.paths.prepare(self._memory)
+
+    def advance(self) -> None:
+        if (allocation := self._cache.memory.allocation) is not None and allocation.given_back:
+            raise BusyError("the tensors are views of a cache that is asleep: wake it first")
+        self._owned[self._id] = self._core.caches.add(self._cache)
+        self.decide(control.Allocated(self._id, allocation if self._cache.owner else None))
+
+    def finish(self, error: KVLinkError | None) -> None:
+        if error is not None and (memory := self._memory) is not None:
+            self.runtime.spawn(lambda: self._core.paths.forget(memory))
+
+
+def _allocate(cache_id: int, nbytes: int, call: control.Allocate) -> Allocation:
+    if call.device == "cpu":
+        return Segment(f"kvlink-{cache_id}", nbytes)
+    from kvlink.cache.memory.device import DeviceAllocation  # only now, as it imports torch
+
+    return DeviceAllocation(nbytes, call.device, shared=call.export)
+
+
+def _view(parent: Cache, call: control.Alias) -> Memory:
+    allocation, layout = parent.memory.allocation, call.layout
+    layouts.require_sound(layout)
+    if allocation is None or len(call.offsets) != 8 * len(layout.layer_ids) * len(layout.parts):
+        raise InvalidRequestError(f"the tensors are not views of cache {parent.id}")
+    offsets = memories.base_table(layout, call.offsets)
+    if not offsets.size or not memories.fits(layout, offsets, allocation.nbytes):
+        raise InvalidRequestError(f"the tensors reach outside cache {parent.id}")
+    return allocation.memory(offsets)
+
+
+def _require_unused(core: Core, caches: Sequence[Cache], advice: str) -> None:
+    """A peer's transfer holds nothing between two stripes, but it is running all the same."""
+    links = core.links.inbound.values()
+    served = {id for link in links for each in link.transfers() for id in each.caches}
+    for cache in caches:
+        if len(cache.holds) > len(core.keys.of(cache)) or cache.id in served:
+            raise BusyError(f"cache {cache.id} has transfers running: {advice} when they end")
+
+
+class SetTag(Operation[None]):
+    """A new tag ends the cache's keys."""
+
+    def __init__(self, core: Core, call: control.SetTag) -> None:
+        super().__init__(core.runtime, _ADD_S)
+        self._core, self._call = core, call
+
+    def begin(self) -> None:
+        cache, keys = self._core.caches.find(self._call.cache_id), self._core.keys
+        if changed := self._call.tag != cache.tag:
+            _require_unused(self._core, [cache], "set its tag")
+            cache.tag, cache.epoch = self._call.tag, cache.epoch + 1
+        ended = keys.of(cache) if changed else ()
+        self.runtime.for_each(ended, keys.release, lambda: self.decide(None))
+
+
+class Sleep(_OffTheLock[None]):
+    """Puts a cache to sleep, or wakes it. An allocation takes its views with it.
+
+    Registered tensors keep their memory.
+    """
+
+    def __init__(self, core: Core, call: control.Sleep) -> None:
+        super().__init__(core, call.timeout_s)
+        self._id, self._asleep = call.cache_id, call.asleep
+        self._caches: list[Cache] = []
+        self._allocation: Allocation | None = None  # if it is given back, or taken back
+
+    def begin(self) -> None:
+        core, cache = self._core, self._core.caches.find(self._id)
+        allocation = cache.memory.allocation
+        sharers = core.caches.sharing(cache)
+        if any(each.turning for each in sharers):
+            raise BusyError(f"cache {cache.id} is going to sleep or waking: try again after that")
+        if allocation is None or not (cache.owner if self._asleep else allocation.given_back):
+            allocation, sharers = None, [cache] if cache.asleep != self._asleep else []
+        if not self._asleep:
+            cache.memory.require_unmoved()
+        else:
+            if allocation is not None:
+                allocation.require_returnable()
+            _require_unused(core, sharers, "put it to sleep")
+        self._allocation, self._caches = allocation, sharers
+        self._holds = [each.hold(lambda _: None) for each in sharers]
+        for each in sharers:
+            each.turning = each.asleep = True
+            each.epoch += self._asleep
+        if self._asleep and allocation is not None:
+            allocation.given_back = True
+        keys = [key for each in sharers for key in core.keys.of(each)]
+        self.pending += 1
+        self.runtime.for_each(keys, core.keys.release, lambda: self.runtime.spawn(self._run))
+
+    def _work(self) -> None:
+        if not self._asleep and self._allocation is not None:
+            self._allocation.take_back()
+        for each in self._caches:  # a path would keep the old pages, and go on serving them
+            (self._core.paths.forget if self._asleep else self._core.paths.prepare)(each.memory)
+        if self._asleep and self._allocation is not None:
+            self._allocation.give_back()
+
+    def advance(self) -> None:
+        for each in self._caches:
+            each.asleep = self._asleep
+        if self._allocation is not None:
+            self._allocation.given_back = self._asleep
+        self.decide(None)
+
+    def finish(self, error: KVLinkError | None) -> None:
+        for each, hold in zip(self._caches, self._holds if self._caches else (), strict=True):
+            each.turning = False
+            hold.drop()

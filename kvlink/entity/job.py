@@ -1,0 +1,43 @@
+"""A job: what one exchange on an entity is for."""
+
+from collections.abc import Sequence
+
+from kvlink.cache.runs import Runs
+from kvlink.errors import KVLinkError
+from kvlink.runtime.channel import Channel
+from kvlink.transport import Route
+from kvlink.wire.peer import Data, Done, Message
+
+
+class Job:
+    """It ends once, under the lock, when its entity has stopped touching its memory."""
+
+    expects: type[Message] = Done  # the reply
+    pushes = False
+
+    def succeeded(self, reply: Message, path: str) -> None:
+        raise NotImplementedError
+
+    def failed(self, error: KVLinkError, *, broken: bool) -> None:
+        """`broken`: the connection has ended, so the peer may not know."""
+        raise NotImplementedError
+
+    # The rest is called off the lock, and may block.
+
+    def request(self, route: Route, channel: Channel) -> Message:
+        raise NotImplementedError
+
+    def examine(self, reply: Message, route: Route) -> None:
+        """A reply of the expected kind has come."""
+
+    def runs(self, header: Message | None) -> Sequence[Runs]:
+        """Where its KV lies. `header` is the peer's last message."""
+        raise NotImplementedError
+
+    def paths(self, route: Route) -> Sequence[str]:
+        """By which the receiver can read the KV that we send."""
+        return ()
+
+    def header(self, data: Data) -> Message:
+        """The message that heads the KV that we send."""
+        return data

@@ -1,0 +1,50 @@
+"""Jobs in line for a link's connections."""
+
+import heapq
+import itertools
+from collections import OrderedDict
+from typing import Literal
+
+from kvlink.entity.job import Job
+from kvlink.runtime.channel import Channel
+from kvlink.transport import Route
+
+# Each has its own queue and its own share of connections, so none waits behind another.
+Priority = Literal["control", "small", "bulk"]
+
+
+class QueuedJob(Job):
+    priority: Priority = "control"
+    size = 0  # the bytes of its whole transfer
+
+    def started(self, route: Route, channel: Channel) -> None:
+        """It has left its queue. Called under the lock."""
+
+
+class Queue:
+    """Takes the oldest job and the shortest transfer's in turn, so that neither starves."""
+
+    def __init__(self) -> None:
+        self.jobs: OrderedDict[QueuedJob, None] = OrderedDict()
+        self.running = 0
+        self._by_size: list[tuple[int, int, QueuedJob]] = []  # some have left `jobs`
+        self._order, self._oldest_next = itertools.count(), False
+
+    def add(self, job: QueuedJob) -> None:
+        if len(self._by_size) >= 2 * len(self.jobs):
+            self._by_size = sorted(entry for entry in self._by_size if entry[2] in self.jobs)
+        self.jobs[job] = None
+        heapq.heappush(self._by_size, (job.size, next(self._order), job))
+
+    def take(self) -> QueuedJob:
+        self._oldest_next = not self._oldest_next
+        job = next(iter(self.jobs)) if self._oldest_next else None
+        while job is None or job not in self.jobs:
+            job = heapq.heappop(self._by_size)[2]
+        self.remove(job)
+        return job
+
+    def remove(self, job: QueuedJob) -> None:
+        self.jobs.pop(job, None)
+        if not self.jobs:
+            self._by_size.clear()  # a job keeps its transfer's caches

@@ -1,0 +1,164 @@
+"""A transfer's dealings with one peer: what the peer holds, and what is still to move."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from kvlink.cache.plan import Move
+from kvlink.cache.progress import Account
+from kvlink.cache.region import LocalRegion, extent_of
+from kvlink.errors import LinkError
+from kvlink.link.heartbeat import Word
+from kvlink.link.outbound import Outbound
+from kvlink.runtime.channel import Channel
+from kvlink.transfer.operation import Operation, OperationJob
+from kvlink.transport import Route
+from kvlink.types import Region
+from kvlink.wire.peer import Describe, Described, Message, Slice, Stripe
+
+_REMEMBERED_LAYOUTS = 1024
+
+
+class Task(NamedTuple):
+    region: int  # its index in the transfer
+    move: Move
+    bulk: bool = False  # one stripe of a large move
+
+
+class Leg:
+    def __init__(
+        self, transfer: Operation[Any], account: Account, link: Outbound, question: Describe
+    ) -> None:
+        """`question.ticket` is the transfer's id."""
+        self.transfer, self.account, self.link, self.question = transfer, account, link, question
+        self.route: Route | None = None  # the life of the link that answered; no other will do
+        self.described: Described | None = None
+        self.waiting: list[Task] = []  # for their layers to be ready
+        self.stripes: deque[Task] = deque()
+        self.running = self.total_bytes = self.landed_bytes = 0
+        self.engaged = False  # the peer may be waiting for more of this transfer
+        self._asking = self._stale = False  # stale: the key changed while we were asking
+
+    @property
+    def linked(self) -> bool:
+        return self.route is not None and self.route is self.link.route
+
+    def recall(self) -> bool:
+        """Cache ids never repeat and layouts never change, so a peer is asked about one once."""
+        if self.account.key is not None or not self.link.is_up():
+            return False
+        extents = []
+        for region, tag in zip(self.question.regions, self.question.tags, strict=True):
+            if (layout := self.link.layouts.get((int(region.target), tag))) is None:
+                return False
+            extents.append(extent_of(layout, region))
+        self.route, self.described = self.link.route, Described(tuple(extents))
+        return True
+
+    def ask(self, job: "DescribeJob") -> None:
+        self._asking, self._stale = True, False
+        self.transfer.submit(job)
+
+    def question_now(self) -> Describe:
+        regions, serial = self.question.regions, self.described.serial if self.described else 0
+        if self.account.key is None:  # only the layout is asked for
+            regions = tuple(Region(region.target) for region in regions)
+        left_s = self.transfer.left_s()
+        return replace(self.question, regions=regions, serial=serial, timeout_s=left_s)
+
+    def changed(self) -> None:
+        if self._asking:
+            self._stale = True
+        else:
+            self.transfer.attempt(self.ask, DescribeJob(self))
+
+    def learn(self, described: Described) -> None:
+        link, question = self.link, self.question
+        if not self.linked:
+            raise LinkError(str(link.error or f"the link to {link.address} was lost"))
+        if not described.live and not (self.account.key and (question.write or question.wait)):
+            raise LinkError(f"{link.address} described an expect, which was not asked for")
+        if len(described.extents) != len(question.regions) and (
+            described.live or described.extents
+        ):
+            raise LinkError(f"{link.address} described other regions than were asked for")
+        self._asking, self.described = False, described
+        self.account.key_traceparent = self.account.key_traceparent or described.traceparent
+        if self.account.key is None:
+            if len(link.layouts) > _REMEMBERED_LAYOUTS:
+                link.layouts.clear()
+            for at, extent in enumerate(described.extents):
+                link.layouts[int(question.regions[at].target), question.tags[at]] = extent.layout
+            self.recall()
+        elif described.live and described.ready is None:
+            link.tickets.pop(question.ticket, None)
+        elif self._stale:
+            self.ask(DescribeJob(self))
+        elif link.heartbeat is not None:
+            link.heartbeat.listen()
+
+    def cut_stripes(self, ready: set[int] | None, ours: Sequence[LocalRegion]) -> None:
+        """Of the moves whose source layers are `ready`. None: all are."""
+        assert self.route is not None
+        tasks, self.waiting, self.engaged = self.waiting, [], True
+        for index, move, _ in tasks:
+            if ready is not None:
+                now = [at for at, layer in enumerate(move.src.layers) if layer in ready]
+                later = [at for at, layer in enumerate(move.src.layers) if layer not in ready]
+                if later:
+                    self.waiting.append(Task(index, move.of_layers(later)))
+                if not now:
+                    continue
+                move = move.of_layers(now)
+            if move.nbytes <= self.link.table.settings.small_bytes:
+                self.stripes.append(Task(index, move))
+                continue
+            memory = ours[index].cache.memory
+            count = self.route.stripes(move.nbytes, memory, sending=self.question.write)
+            self.stripes += [Task(index, stripe, True) for stripe in move.split(count)]
+
+    def stripe(self, index: int, theirs: Slice) -> Stripe:
+        assert self.described is not None
+        asked, serial, left_s = self.question, self.described.serial, self.transfer.left_s()
+        where = asked.regions[index], index, serial, asked.tags[index], theirs
+        return Stripe(*where, asked.ticket, self.total_bytes, left_s, asked.traceparent)
+
+    def give_up(self) -> None:
+        """Tell the peer, so that it stops our stripes and waits for no more."""
+        if self.engaged and self.linked:
+            self.engaged = False
+            self.link.say(Word.ended, self.question.ticket)
+
+
+class LegJob(OperationJob):
+    """Its time in line goes to its transfer's account."""
+
+    def __init__(self, leg: Leg) -> None:
+        super().__init__(leg.transfer, leg.link)
+        self.leg = leg
+        leg.account.change(leg.link.runtime.now(), queued=1)
+
+    def started(self, route: Route, channel: Channel) -> None:
+        super().started(route, channel)
+        self.leg.account.change(self.link.runtime.now(), queued=-1)
+
+
+class DescribeJob(LegJob):
+    expects = Described
+
+    def started(self, route: Route, channel: Channel) -> None:
+        super().started(route, channel)
+        leg = self.leg
+        leg.route = leg.route or route
+        if leg.account.key is not None:
+            self.link.tickets[leg.question.ticket] = leg.changed
+
+    def request(self, route: Route, channel: Channel) -> Message:
+        return self.leg.question_now()
+
+    def done(self, reply: Message, path: str) -> None:
+        assert isinstance(reply, Described)
+        self.leg.learn(reply)
+        self.operation.advance()
