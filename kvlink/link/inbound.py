@@ -7,6 +7,7 @@ from kvlink.cache.progress import Account
 from kvlink.entity.entity import Entity
 from kvlink.entity.table import EntityTable
 from kvlink.errors import BusyError, DeadlineError, KVLinkError, LinkError, printable
+from kvlink.fsm.entity import State as EntityState
 from kvlink.fsm.link import Event, State
 from kvlink.link.base import Link, Observer
 from kvlink.link.heartbeat import Word
@@ -103,7 +104,8 @@ class Inbound(Link):
     def stop(self, served: Served, error: KVLinkError) -> None:
         self.fail(served, error)
         for entity, transfer in self._stripes.items():
-            if transfer == served.id:
+            # One that has only its last message left to send may already serve another.
+            if transfer == served.id and (entity.job or entity.state is EntityState.ReceiveRefused):
                 entity.channel.interrupt(error)
 
     def given_up(self, transfer: int) -> bool:
