@@ -36,7 +36,7 @@ class User(Protocol):
 class ChooseJob(QueuedJob):
     """Has both ends prove the paths of a transport."""
 
-    expects = Chosen
+    expects, priority = Chosen, "choice"
 
     def __init__(self, link: "Outbound", transport: str) -> None:
         self.link, self._transport = link, transport
@@ -63,6 +63,10 @@ class _FirstChoice(ChooseJob):
             self.link.lose(error)
 
 
+def _new_queues() -> dict[Priority, Queue]:
+    return {name: Queue(single=name == "choice") for name in get_args(Priority)}
+
+
 class Outbound(Link):
     direction = "out"
 
@@ -77,7 +81,7 @@ class Outbound(Link):
         self.transfers = 0  # among its users
         self.layouts: dict[tuple[int, str], Layout] = {}  # of the peer's caches, by id and tag
         self.tickets: dict[int, Action] = {}  # to call when one of its keys changes
-        self._queues: dict[Priority, Queue] = {name: Queue() for name in get_args(Priority)}
+        self._queues = _new_queues()
         self._idle: list[Entity] = []
         self._busy: dict[Entity, Queue] = {}
         self._dialling = 0
@@ -114,13 +118,15 @@ class Outbound(Link):
             return
         lacking = 0
         for queue in self._queues.values():
-            while queue.jobs and queue.running < most and self._idle:
+            if not queue.jobs:
+                continue
+            while self._idle and queue.room(most) > 0:
                 job, entity = queue.take(), self._idle.pop()
                 self._busy[entity] = queue
                 queue.running += 1
                 job.started(route, entity.channel)
                 self.table.start(entity, job)
-            lacking += min(len(queue.jobs), most - queue.running)
+            lacking += queue.room(most)
         while self._dialling < lacking:
             self._dialling += 1
             self.runtime.spawn(functools.partial(self._grow, route))
@@ -176,7 +182,7 @@ class Outbound(Link):
                 return
             self._dialling -= 1
             most = self.table.settings.connections * self._reach
-            waiting = [q for q in self._queues.values() if q.jobs and q.running < most]
+            waiting = [q for q in self._queues.values() if q.room(most) > 0]
             if error is not None and waiting:
                 waiting[-1].take().failed(error, broken=False)
             self.runtime.lock.defer(self._dispatch)
@@ -255,7 +261,7 @@ class Outbound(Link):
             self.runtime.timers.cancel(self._retry)
         super().end_life()
         waiting = [job for queue in self._queues.values() for job in queue.jobs]
-        self._queues = {name: Queue() for name in self._queues}
+        self._queues = _new_queues()
         self.layouts, self.tickets, self._dialling, self._said_bye = {}, {}, 0, False
         self.runtime.for_each(waiting, lambda job: job.failed(error, broken=False))
         if route is not None:

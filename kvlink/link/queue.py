@@ -10,7 +10,7 @@ from kvlink.runtime.channel import Channel
 from kvlink.transport import Route
 
 # Each has its own queue and its own share of connections, so none waits behind another.
-Priority = Literal["control", "small", "bulk"]
+Priority = Literal["control", "choice", "small", "bulk"]
 
 
 class QueuedJob(Job):
@@ -24,11 +24,17 @@ class QueuedJob(Job):
 class Queue:
     """Takes the oldest job and the shortest transfer's in turn, so that neither starves."""
 
-    def __init__(self) -> None:
+    def __init__(self, single: bool = False) -> None:
+        """`single`: its jobs run one at a time."""
+        self._single = single
         self.jobs: OrderedDict[QueuedJob, None] = OrderedDict()
         self.running = 0
         self._by_size: list[tuple[int, int, QueuedJob]] = []  # some have left `jobs`
         self._order, self._oldest_next = itertools.count(), False
+
+    def room(self, most: int) -> int:
+        """How many of its jobs could start now, if `most` may run at once."""
+        return min(len(self.jobs), (1 if self._single else most) - self.running)
 
     def add(self, job: QueuedJob) -> None:
         if len(self._by_size) >= 2 * len(self.jobs):
