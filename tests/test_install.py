@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 import pytest
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -63,7 +63,6 @@ def test_a_wheel_runs_the_demo_once_it_has_the_hf_extra(tmp_path):
     environment.assert_runs_the_demo()
 
 
-@pytest.mark.full
 def test_an_install_from_a_git_url_runs_the_demo(tmp_path):
     environment = Environment(tmp_path)
     # Older versions of pip refuse a URL with no host in this form.

@@ -6,7 +6,7 @@ from tests.support import kv
 from tests.support.nodes import WAIT_S, links, until
 
 
-@pytest.mark.slow
+@pytest.mark.full  # beside other tests, the round trip looks long and the pools rightly grow
 def test_5000_small_transfers_use_only_the_pools_connections(any_pair, fleet):
     pair, spec, relay = any_pair, kv.PAGED.but(layers=1, dim=4), fleet.relay(any_pair.p.address)
     src, dst, link = pair.source(spec), pair.poisoned(spec), pair.to_p(relay)

@@ -105,7 +105,7 @@ def test_a_parallelism_that_does_not_fit_is_refused(text, cause):
         one_process("gpt2")[0].split(Parallel.parse(text))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_command_runs_a_pretrained_model_from_three_ranks_to_four():
     command = [sys.executable, "-m", "examples.sharded", "--prefill", "tp3", "--decode", "tp4"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)

@@ -62,17 +62,11 @@ def full(decode):
     until(decode.is_idle)
 
 
-WITH_PP = ["tp1 pp2", "pp2 tp1", "pp2 tp2", "tp2 pp2"]
+SHARDED = ["tp1 tp2", "tp2 tp1", "tp1 pp2", "pp2 tp1", "pp2 tp2", "tp2 pp2"]
 
 
 @pytest.mark.parametrize(
-    "names",
-    [
-        "tp1 decoder",
-        "tp1 tp2",
-        "tp2 tp1",
-        *(pytest.param(n, marks=pytest.mark.full) for n in WITH_PP),
-    ],
+    "names", ["tp1 decoder", *(pytest.param(names, marks=pytest.mark.full) for names in SHARDED)]
 )
 def test_the_text_is_that_of_one_engine_and_the_kv_was_transferred(running, names):
     one, prefill, decode = running("tp1", *names.split())
@@ -175,6 +169,7 @@ def test_a_decoder_that_queues_keeps_its_lease_alive(trio):
     assert grown["transferred"] == 99
 
 
+@pytest.mark.full
 def test_an_expired_lease_fails_or_recomputes_and_leaves_no_kv_in_the_prefix_cache(running):
     prefill, fails, recomputes = running("tp1", "decoder", "tp2")
     prompt = new_prompt()
@@ -218,6 +213,7 @@ def test_transfers_show_in_the_log_and_in_kvlink_status(trio):
     assert status["role"] == "decode" and len(status["caches"]) == 1 and status["links"]
 
 
+@pytest.mark.full
 def test_kvlink_status_lists_the_daemons_of_several_workers(running):
     (server,) = running("tp2")
     listed = [word for word in server.kvlink("status").stderr.split() if "ipc://" in word]
