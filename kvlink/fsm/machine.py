@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple, Protocol
 
-from transitions import EventData, Machine, MachineError, Transition
+from transitions import Event, EventData, Machine, MachineError, Transition
 
 
 class Row(NamedTuple):
@@ -45,19 +45,31 @@ class _Move(Transition):
         return True
 
 
+class _Trigger(Event):
+    """Stock `trigger` makes twenty calls for queues, logs and hooks, nine times in a small pull."""
+
+    def trigger(self, model: Any, *args: Any, **kwargs: Any) -> bool:
+        data = EventData(None, self, self.machine, model, args, kwargs)
+        for move in self.transitions.get(model.state, ()):
+            if move.execute(data):
+                return True
+        return False
+
+
 class _Machine(Machine):
-    transition_cls = _Move
+    transition_cls, event_cls = _Move, _Trigger
 
 
 class Table:
     def __init__(self, rows: Sequence[Row]) -> None:
         self.rows = rows
-        states = list(dict.fromkeys(state for row in rows for state in (row.source, row.target)))
+        states = list({str(state): None for row in rows for state in (row.source, row.target)})
         # One machine for all models: `add_model` would keep each alive.
         machine = _Machine(model=None, states=states, initial=states[0], auto_transitions=False)
         for row in rows:
             guard, action = row.guard or None, row.action or None
-            machine.add_transition(row.event, row.source, row.target, guard, after=action, row=row)
+            source, target = str(row.source), str(row.target)
+            machine.add_transition(row.event, source, target, guard, after=action, row=row)
         self._events = machine.events
 
     def step(self, model: Model, event: StrEnum) -> None:
