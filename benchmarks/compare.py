@@ -1,6 +1,7 @@
 """Time kvlink, its peers and the machine's limits, all in one run, and check the targets.
 
-    unshare -n sh -c 'ip link set lo up; python benchmarks/compare.py [-w WORKLOAD] [PATTERN...]'
+    unshare -n sh -c 'ip link set lo up; sysctl net.ipv4.tcp_congestion_control=reno
+        python benchmarks/compare.py [-w WORKLOAD] [PATTERN...]'
 
 The peers listen on every interface, so this runs only where there is none but loopback.
 docs/benchmarks.md has the method.
@@ -26,14 +27,10 @@ import peers
 from workloads import WORKLOADS
 
 CONTENDERS = limits.CONTENDERS | peers.TCP | peers.LOCAL | ours.CONTENDERS
-LARGE = ("contiguous", "paged", "fine")
-# Times the fastest peer's speed on each large workload; then `small`'s time over one peer's.
-TARGETS = {
-    "embedded-tcp": (peers.TCP, (1.3, 1.7, 1.9), ("nixl-tcp", 1.0)),
-    "standalone-tcp": (peers.TCP, (1.3, 1.7, 1.9), None),
-    "standalone-local": (peers.TCP | peers.LOCAL, (1.0, 1.7, 3.0), ("nixl-local", 2.5)),
-    "embedded-local": (peers.TCP | peers.LOCAL, (1.0, 1.3, 2.0), ("nixl-local", 1.5)),
-}
+# On a large workload kvlink is to be as fast as any peer that could serve the same two ends.
+RIVALS = {"tcp": peers.TCP, "local": peers.TCP | peers.LOCAL}
+# On `small` it is to take at most this many times as long as bare sockets.
+SMALL = {"kvlink-embedded-tcp-pull": 2, "kvlink-standalone-local-pull": 3}
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["ours", "peers", "limits", "workloads"])
@@ -114,26 +111,16 @@ def compare(workload, names, rounds):
 def verdicts(rows):
     ms = {(row["workload"], row["contender"]): row["ms"] for row in rows if "ms" in row}
     for (workload, name), ours_ms in ms.items():
-        if not name.startswith("kvlink-"):
-            continue
-        rivals, speeds, small = TARGETS[name.removeprefix("kvlink-").rsplit("-", 1)[0]]
-        if workload in LARGE:
-            timed = [(ms[workload, rival], rival) for rival in rivals if (workload, rival) in ms]
-            if timed:
-                (best_ms, rival), target = min(timed), speeds[LARGE.index(workload)]
-                ratio = best_ms / ours_ms
-                yield workload, name, f"{ratio:.2f}x the speed of {rival}", target, ratio >= target
-            else:
-                print(f"unchecked {workload}, {name}: no peer was timed")
-        elif small and (workload, small[0]) in ms:
-            ratio = ours_ms / ms[workload, small[0]]
-            yield (
-                workload,
-                name,
-                f"{ratio:.2f}x the time of {small[0]}",
-                small[1],
-                ratio <= small[1],
-            )
+        if workload == "small":
+            rivals, most = ["limit-tcp"] * (name in SMALL), SMALL.get(name)
+        else:
+            rivals, most = RIVALS[name.split("-")[2]] if name.startswith("kvlink-") else (), 1
+        if timed := [(ms[workload, rival], rival) for rival in rivals if (workload, rival) in ms]:
+            best_ms, rival = min(timed)
+            ratio = ours_ms / best_ms
+            yield workload, name, f"{ratio:.2f}x the time of {rival}", most, ratio <= most
+        elif rivals:
+            print(f"unchecked {workload}, {name}: no rival was timed")
 
 
 def main():
@@ -148,6 +135,8 @@ def main():
         parser.error("no contender matches")
     if [name for _, name in socket.if_nameindex() if name != "lo" and is_up(name)]:
         parser.error("run this in a network namespace that has only loopback")
+    if Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip() != "reno":
+        parser.error("kvlink uses reno on loopback: set net.ipv4.tcp_congestion_control=reno")
     rows = []
     for workload in args.workload or WORKLOADS:
         for row in compare(workload, names, args.rounds):

@@ -1,12 +1,13 @@
-"""kvlink as a contender, through its public API, with every guarantee on."""
+"""kvlink as a contender: by key, as engines use it, and with every guarantee on."""
 
+import itertools
 import time
 from functools import partial
 
 import torch
 from harness import node_in
 
-import kvlink
+_KEY_S = 90
 
 
 def node_and_cache(pool, home, **settings):
@@ -19,25 +20,20 @@ def node_and_cache(pool, home, **settings):
     return node, cache
 
 
-def serve(pool, pipe, home):
-    node, cache = node_and_cache(pool, home)
-    pipe.send((node.address, cache.id))
-    return node, cache
-
-
 def source(w, pipe, home):
-    kept = serve(w.source(), pipe, home)
+    node, cache = node_and_cache(w.source(), home)
+    for request in range(w.repeats + 1):
+        node.publish(str(request), cache.region(w.block_lists(request)[0]), ttl_s=_KEY_S)
+    pipe.send(node.address)
     pipe.recv()
-    return kept
 
 
 def destination(w, pool, pipe, home, transport):
     node, cache = node_and_cache(pool, home)
-    address, cache_id = pipe.recv()
-    link = node.link(address, transport=transport)
+    link, keys = node.link(pipe.recv(), transport=transport), map(str, itertools.count())
 
     def pull(src, dst):
-        node.pull(link, kvlink.Region(cache_id, src), cache.region(dst)).result()
+        node.pull(link, next(keys), cache.region(dst)).result()
 
     pull.tensors = [tensor.numpy() for tensor in cache.tensors]
     return pull
@@ -45,27 +41,30 @@ def destination(w, pool, pipe, home, transport):
 
 def pushing_source(w, pipe, home, transport):
     node, cache = node_and_cache(w.source(), home)
-    address, cache_id = pipe.recv()
-    link = node.link(address, transport=transport)
-    while requests := pipe.recv():
-        pipe.send([timed_push(node, link, cache, cache_id, *request) for request in requests])
-
-
-def timed_push(node, link, cache, cache_id, src, dst):
-    start = time.perf_counter()
-    node.push(link, cache.region(src), kvlink.Region(cache_id, dst)).result()
-    return time.perf_counter() - start
+    link = node.link(pipe.recv(), transport=transport)
+    while request := pipe.recv():
+        key, src = request
+        start = time.perf_counter()
+        node.push(link, cache.region(src), key).result()
+        pipe.send(time.perf_counter() - start)
 
 
 class Pushed:
     """A destination whose source does the asking, and so the timing."""
 
     def __init__(self, w, pool, pipe, home):
-        self._pipe, self._kept = pipe, serve(pool, pipe, home)
-        self.tensors = [tensor.numpy() for tensor in self._kept[1].tensors]
+        self._pipe, (self._node, self._cache) = pipe, node_and_cache(pool, home)
+        self.tensors = [tensor.numpy() for tensor in self._cache.tensors]
+        self._keys = map(str, itertools.count())
+        pipe.send(self._node.address)
 
     def time(self, requests):
-        self._pipe.send(requests)
+        return [self._time(src, dst) for src, dst in requests]
+
+    def _time(self, src, dst):
+        expect = self._node.expect(key := next(self._keys), self._cache.region(dst))
+        self._pipe.send((key, src))
+        expect.result()
         return self._pipe.recv()
 
 

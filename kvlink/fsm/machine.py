@@ -50,10 +50,7 @@ class _Trigger(Event):
 
     def trigger(self, model: Any, *args: Any, **kwargs: Any) -> bool:
         data = EventData(None, self, self.machine, model, args, kwargs)
-        for move in self.transitions.get(model.state, ()):
-            if move.execute(data):
-                return True
-        return False
+        return any(move.execute(data) for move in self.transitions.get(model.state, ()))
 
 
 class _Machine(Machine):
