@@ -82,6 +82,18 @@ def fleet(caplog):
     assert not crashes, [(record.getMessage(), record.exc_info[1]) for record in crashes]
 
 
+@pytest.fixture
+def watched(fleet):
+    """Makes a node in either home that publishes events."""
+
+    def watched(home="embedded", **settings):
+        if home == "embedded":
+            settings = {"control": f"ipc://{fleet.folder()}/control"} | settings
+        return fleet.node(home, **settings)
+
+    return watched
+
+
 @pytest.fixture(scope="session")
 def daemons():
     with contextlib.closing(Daemons()) as daemons:

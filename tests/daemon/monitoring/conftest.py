@@ -4,7 +4,6 @@ import time
 import pytest
 import zmq
 
-from tests.cli.conftest import shell  # noqa: F401
 from tests.support.nodes import WAIT_S
 
 
@@ -45,15 +44,3 @@ def subscribe():
 
     yield subscribe
     context.destroy(linger=0)
-
-
-@pytest.fixture
-def watched(fleet):
-    """Makes a node in either home that publishes events."""
-
-    def watched(home="embedded", **settings):
-        if home == "embedded":
-            settings = {"control": f"ipc://{fleet.folder()}/control"} | settings
-        return fleet.node(home, **settings)
-
-    return watched
