@@ -15,7 +15,7 @@ from kvlink.errors import InvalidRequestError
 
 Ints = NDArray[np.int64]
 TokenRange = tuple[int, int]  # start and stop
-Blocks = Iterable[int] | Any  # any sequence of integers: a list, a range, an array, a tensor
+BlockIds = Iterable[int] | Any  # any sequence of integers: a list, a range, an array, a tensor
 Tokens = int | range | None
 
 _INT_LIMIT = 1 << 62
@@ -124,14 +124,14 @@ class Region:
     def __init__(
         self,
         cache_id_or_key: int | str,
-        blocks: Blocks | None = None,
+        blocks: BlockIds | None = None,
         tokens: Tokens = None,
         layers: Iterable[int] | None = None,
     ) -> None:
         target = cache_id_or_key
         self.target = target if isinstance(target, str) else whole_number("a cache id", target)
         self.table = None if blocks is None else _block_table(blocks)  # little-endian int64
-        self.tokens = None if tokens is None else _span(tokens)
+        self.tokens = None if tokens is None else _token_range(tokens)
         self.layers = None if layers is None else layer_list("layers", layers)
 
     def _fields(self) -> tuple[object, ...]:
@@ -149,7 +149,7 @@ class Region:
         return f"Region({self.target!r}, {blocks=}, {tokens=}, layers={self.layers})"
 
 
-def _block_table(blocks: Blocks) -> bytes:
+def _block_table(blocks: BlockIds) -> bytes:
     try:
         table = _integers(blocks)
     except (TypeError, OverflowError, RuntimeError):  # the last is torch's
@@ -178,7 +178,7 @@ def _integers(blocks: Any) -> Any:
     return np.frombuffer(array.array("q", blocks), np.int64)
 
 
-def _span(tokens: int | range) -> TokenRange:
+def _token_range(tokens: int | range) -> TokenRange:
     if not isinstance(tokens, range):
         return 0, whole_number("tokens", tokens)
     if tokens.step != 1 or not 0 <= tokens.start <= tokens.stop < _INT_LIMIT:

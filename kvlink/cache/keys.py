@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Collection, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from msgspec.structs import replace
 
@@ -30,7 +30,10 @@ from kvlink.runtime.base import Action, Runtime, Signal
 from kvlink.runtime.timers import Timer
 from kvlink.settings import Settings
 from kvlink.types import KeyInfo, Region, TokenRange
+from kvlink.wire import control
 from kvlink.wire.peer import Claim, Consume, Extent, Layout, Slice
+
+Outcome = Literal["pulled", "released", "expired", "landed"] | KVLinkError
 
 _REMEMBERED = 8192  # ended expects, whose layouts late ranks with nothing to send still ask for
 _LISTED = 1000
@@ -39,22 +42,25 @@ _MAX_RANKS = 1 << 16  # of one group
 
 
 class Key(Held):
+    kind: Literal["lease", "prefix", "expect"] = "expect"
+
     def __init__(
-        self, regions: Sequence[LocalRegion], life_s: float, account: Account, *, gated: bool
+        self, regions: Sequence[LocalRegion], call: control.Publish | control.Expect, now: float
     ) -> None:
-        """It is named by its account's `key`. `gated`: its layers are not ready yet."""
         super().__init__()
-        self.name, self.life_s, self.account = account.key or "", life_s, account
+        self.name = call.key
+        if isinstance(call, control.Publish):
+            self.life_s = call.ttl_s
+            self.account = Account("publish", now, call.key, call.traceparent, meta=call.meta)
+        else:
+            self.life_s = call.timeout_s
+            self.account = Account("expect", now, call.key, call.traceparent)
         self.regions = list(map(narrowed, regions))
         self.caches = {region.cache: region.cache.epoch for region in regions}
-        self.gate, self.ended = Gate(shut=gated), Signal()
+        self.gate, self.ended = Gate(shut=call.gated), Signal()
         self.serial, self.deadline = 0, 0.0
         self.timer: Timer | None = None
-        self.outcome: str | KVLinkError | None = None  # set once it is closed
-
-    @property
-    def kind(self) -> str:
-        return "expect"
+        self.outcome: Outcome | None = None  # set once it is closed
 
     def tokens(self) -> int | None:
         extent = self.regions[0].extent
@@ -63,22 +69,10 @@ class Key(Held):
 
 
 class Lease(Key):
-    def __init__(
-        self,
-        regions: Sequence[LocalRegion],
-        life_s: float,
-        account: Account,
-        *,
-        gated: bool,
-        keep: bool,
-    ) -> None:
-        super().__init__(regions, life_s, account, gated=gated)
-        self.keep = keep
+    def __init__(self, regions: Sequence[LocalRegion], call: control.Publish, now: float) -> None:
+        super().__init__(regions, call, now)
+        self.kind = "prefix" if call.keep else "lease"
         self.readers: dict[tuple[int, int], set[tuple[int, int]]] = {}
-
-    @property
-    def kind(self) -> str:
-        return "prefix" if self.keep else "lease"
 
     def unready(self) -> bool:
         ready = self.gate.layers
@@ -88,10 +82,8 @@ class Lease(Key):
 
 
 class Expect(Key):
-    def __init__(
-        self, regions: Sequence[LocalRegion], life_s: float, account: Account, *, gated: bool
-    ) -> None:
-        super().__init__(regions, life_s, account, gated=gated)
+    def __init__(self, regions: Sequence[LocalRegion], call: control.Expect, now: float) -> None:
+        super().__init__(regions, call, now)
         self.coverage = Coverage()
         self._stripes = Claims()  # so that no byte counts twice
         self._shares = Claims()  # so that two pushes cannot each land a part of the same share
@@ -215,7 +207,10 @@ class Keys:
         if key.timer is not None:
             self._timers.cancel(key.timer)
         key.account.change(self._runtime.now())
+        key.account.tokens = key.tokens()
         self._observer.key_ended(key)
+        if isinstance(key, Expect) and isinstance(key.outcome, KVLinkError):
+            key.coverage.end(key.outcome)
         key.ended.fire()
         for cache in key.caches:
             hold = self._holds[cache].pop(key)
@@ -318,7 +313,7 @@ class Keys:
 
     def consume(self, notice: Consume) -> None:
         key = self.live.get(notice.key)
-        if not isinstance(key, Lease) or key.serial != notice.serial or key.keep:
+        if not isinstance(key, Lease) or key.serial != notice.serial or key.kind == "prefix":
             return
         if any(rank >= size for rank, size in zip(notice.rank, notice.group, strict=True)):
             raise InvalidRequestError(f"rank {notice.rank} is outside the group {notice.group}")
@@ -331,7 +326,7 @@ class Keys:
         if len(ranks) == notice.group[0] * notice.group[1]:
             self.close(key, "pulled", revoke=False)
 
-    def close(self, key: Key, outcome: str | KVLinkError, *, revoke: bool = True) -> None:
+    def close(self, key: Key, outcome: Outcome, *, revoke: bool = True) -> None:
         """Take the key out of use. With `revoke`, transfers that hold it are stopped.
 
         The first outcome stands. The timer runs on while there are holds, and revokes them.
@@ -349,7 +344,7 @@ class Keys:
 
     def _remember(self, key: Expect) -> None:
         self._ended[key.name] = _outline(
-            tuple((w.extent.layout, w.extent.layers == ()) for w in key.regions)
+            tuple((each.extent.layout, each.extent.layers == ()) for each in key.regions)
         )
         if len(self._ended) > _REMEMBERED:
             self._ended.popitem(last=False)

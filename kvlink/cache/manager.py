@@ -23,7 +23,7 @@ class Cache(Held):
         self.device = memory.device
         self.owner = owner  # the memory was allocated for it: neither a view nor the engine's
         self.freed = self.asleep = False
-        self.turning = False  # its memory is on its way out, or back
+        self.in_transition = False  # its memory is on its way out, or back
         self.epoch = 0  # counts the sleeps and new tags, after which old content is worthless
         self.gone = Signal()
         starts: dict[int, list[int]] = {}

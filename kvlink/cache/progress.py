@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from kvlink.cache.layout import width
 from kvlink.errors import BusyError, InvalidRequestError, KVLinkError
@@ -9,6 +10,9 @@ from kvlink.types import TokenRange, TransferResult
 from kvlink.wire.peer import Layout, Slice
 
 Waiter = Callable[[KVLinkError | None], None]
+
+# As events and metrics name it. "served" ones are a peer's.
+Kind = Literal["pull", "push", "copy", "publish", "expect", "served_pull", "served_push"]
 
 _MAX_WAITERS = 1 << 16
 
@@ -123,7 +127,7 @@ class Account:
     A moment is wire if any stripe moves, else queue if anything is in line, else wait.
     """
 
-    operation: str  # as events and metrics name it
+    operation: Kind
     started: float
     key: str | None = None
     traceparent: str | None = None

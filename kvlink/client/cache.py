@@ -9,7 +9,7 @@ from kvlink.client import arguments
 from kvlink.client.connection import Connection
 from kvlink.client.handle import Handle
 from kvlink.errors import ClosedError
-from kvlink.types import Blocks, Region, Tokens, whole_number
+from kvlink.types import BlockIds, Region, Tokens, whole_number
 from kvlink.wire import control
 from kvlink.wire.peer import Layout
 
@@ -43,7 +43,7 @@ class Cache:
         self._tag = tag
 
     def region(
-        self, blocks: Blocks, tokens: Tokens = None, layers: Iterable[int] | None = None
+        self, blocks: BlockIds, tokens: Tokens = None, layers: Iterable[int] | None = None
     ) -> Region:
         """Token t lives in `blocks[t // block_size]`. `layers` holds global ids."""
         return Region(self.id, blocks, tokens, layers)

@@ -15,7 +15,7 @@ from kvlink.client import arguments
 from kvlink.client.cache import Cache
 from kvlink.client.client import Client
 from kvlink.client.transfers import Transfer
-from kvlink.errors import CapacityError, InvalidRequestError, KVLinkError
+from kvlink.errors import CapacityError, InvalidRequestError
 from kvlink.types import Region, at_most
 from kvlink.wire import control
 
@@ -49,7 +49,7 @@ class BlockPool:
     def available(self) -> int:
         """The blocks that nothing holds, whether or not they are indexed."""
         with self._lock:
-            self._settle()
+            self._finish_commits()
             return len(self._idle)
 
     def reserve(self, token_ids: Iterable[int], *, salt: str = "") -> "Reservation":
@@ -67,12 +67,12 @@ class BlockPool:
                 self._epoch = report.data["epoch"]
                 for block in list(self._hash_of):
                     self._remove(block)
-            self._settle()
+            self._finish_commits()
             shared = []
-            for link in chain[1:]:
-                if link not in self._block_of:
+            for digest in chain[1:]:
+                if digest not in self._block_of:
                     break
-                shared.append(self._block_of[link])
+                shared.append(self._block_of[digest])
             return Reservation(self, ids, chain, self._take(shared, len(ids), 0), len(shared))
 
     def _ids(self, token_ids: Any) -> "array.array[int]":
@@ -109,12 +109,12 @@ class BlockPool:
             self._refs[block] += 1
         return blocks
 
-    def _settle(self) -> None:
+    def _finish_commits(self) -> None:
         """Every call begins here, so a caller who saw a transfer end also sees what follows."""
         for reservation, transfers in list(self._filling.items()):
             if all(transfer.done() for transfer in transfers):
                 del self._filling[reservation]
-                reservation._spoiled |= not all(map(_succeeded, transfers))
+                reservation._spoiled |= any(each.exception() for each in transfers)
                 if not reservation._spoiled and reservation._epoch == self._epoch:
                     self._store(reservation)
                 if reservation._released:
@@ -122,16 +122,16 @@ class BlockPool:
 
     def _ended(self, _: Transfer) -> None:
         with self._lock:
-            self._settle()
+            self._finish_commits()
 
     def _store(self, reservation: "Reservation") -> None:
         chain = reservation._chain
         for at in range(reservation._stored, reservation._committed):
-            link, block = chain[at + 1], reservation.blocks[at]
-            if link not in self._block_of:  # else another reservation was quicker
-                self._block_of[link], self._hash_of[block] = block, link
+            digest, block = chain[at + 1], reservation.blocks[at]
+            if digest not in self._block_of:  # else another reservation was quicker
+                self._block_of[digest], self._hash_of[block] = block, digest
                 parent = chain[at].hex() if at else None
-                self._emit("stored", block=block, hash=link.hex(), parent=parent)
+                self._emit("stored", block=block, hash=digest.hex(), parent=parent)
         reservation._stored = reservation._committed
 
     def _give_back(self, reservation: "Reservation") -> None:
@@ -142,9 +142,9 @@ class BlockPool:
                 self._idle.move_to_end(block, last=block in self._hash_of)
 
     def _remove(self, block: int) -> None:
-        if link := self._hash_of.pop(block, None):
-            del self._block_of[link]
-            self._emit("removed", block=block, hash=link.hex())
+        if digest := self._hash_of.pop(block, None):
+            del self._block_of[digest]
+            self._emit("removed", block=block, hash=digest.hex())
 
     def _emit(self, what: str, **fields: object) -> None:
         self._node._emit(f"pool.{what}", cache=self.cache.id, **fields)
@@ -180,7 +180,7 @@ class Reservation:
         pool, more = self._pool, self._pool._ids(token_ids)
         with pool._lock:
             self._require_held()
-            pool._settle()
+            pool._finish_commits()
             self.blocks += tuple(pool._take([], len(self._ids) + len(more), len(self.blocks)))
             self._ids += more
             self._chain = pool._grown(self._chain, self._ids)
@@ -196,10 +196,10 @@ class Reservation:
         pool = self._pool
         with pool._lock:
             self._require_held()
-            pool._settle()
+            pool._finish_commits()
             self._committed = len(self._chain) - 1
             pool._filling.setdefault(self, []).extend(transfers)
-            pool._settle()
+            pool._finish_commits()
         for transfer in transfers:
             transfer.add_done_callback(pool._ended)
 
@@ -207,7 +207,7 @@ class Reservation:
         """Give the blocks back, once the committed transfers have ended. It never waits."""
         pool = self._pool
         with pool._lock:
-            pool._settle()
+            pool._finish_commits()
             if not self._released and self not in pool._filling:
                 pool._give_back(self)
             self._released = True
@@ -226,11 +226,3 @@ class Reservation:
 def _hash(parent: bytes, data: bytes) -> bytes:
     """A hit is trusted without comparing tokens, so no tenant may be able to forge a collision."""
     return hashlib.blake2b(data, key=parent, digest_size=32).digest()
-
-
-def _succeeded(transfer: Transfer) -> bool:
-    try:
-        transfer.result()
-    except KVLinkError:
-        return False
-    return True

@@ -11,7 +11,7 @@ import msgspec
 from kvlink import address, errors
 from kvlink.client.connection import Connection
 from kvlink.client.handle import Handle
-from kvlink.client.roads import LocalRoad, Received, Road, ZmqRoad, connect_local
+from kvlink.client.sockets import ControlSocket, Received, UnixSocket, ZmqSocket, connect_local
 from kvlink.errors import AuthError, BusyError, ClosedError, InvalidRequestError, LinkError
 from kvlink.runtime import descriptors
 from kvlink.runtime.channel import too_long
@@ -24,7 +24,7 @@ _PING_ID, _DETACH_ID = -1, -3
 
 class Standalone(Connection):
     embedded = False
-    _road: Road
+    _socket: ControlSocket
 
     def __init__(self, endpoint: str, timeout_s: float, secret: str | None) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class Standalone(Connection):
         self._stopped = Handle[None]()
         with descriptors.shortages("cannot connect"), contextlib.ExitStack() as stack:
             self._connect(stack, secret)
-            self.shares_memory = self._road.local is not None
+            self.shares_memory = self._socket.local is not None
             threading.Thread(target=self._run, name="kvlink-client", daemon=True).start()
             stack.pop_all()
 
@@ -44,8 +44,8 @@ class Standalone(Connection):
         while path != self._endpoint:
             _require_permission(path)
             if local := connect_local(beside):
-                self._road = LocalRoad(self._endpoint, stack.enter_context(local))
-                stack.callback(self._road.close)
+                self._socket = UnixSocket(self._endpoint, stack.enter_context(local))
+                stack.callback(self._socket.close)
                 with contextlib.suppress(ClosedError):  # release 0.1 hangs up on a call here
                     self._attach(b"")
                     return
@@ -55,11 +55,11 @@ class Standalone(Connection):
                 break
             self._require_time()
             time.sleep(_LOOK_S)
-        self._road = road = ZmqRoad(self._endpoint, secret)
-        stack.callback(road.close)
+        self._socket = zmq_socket = ZmqSocket(self._endpoint, secret)
+        stack.callback(zmq_socket.close)
         attached = self._attach(control.derive(secret, "proof") if secret else b"")
         local_path = f"\0{attached.local}" if attached.local else beside
-        road.hold_local(local_path, self._token, max(1.0, self._timeout_s))
+        zmq_socket.hold_local(local_path, self._token, max(1.0, self._timeout_s))
 
     def _require_time(self) -> None:
         if time.monotonic() - self._heard > self._timeout_s:
@@ -67,9 +67,9 @@ class Standalone(Connection):
 
     def _attach(self, proof: bytes) -> control.Attached:
         self.post(control.ATTACH_ID, control.Attach(control.VERSION, proof))
-        while (received := next(self._road.receive(_LOOK_S), None)) is None:
-            if isinstance(self._road, ZmqRoad):
-                self._road.require_welcome()
+        while (received := next(self._socket.receive(_LOOK_S), None)) is None:
+            if isinstance(self._socket, ZmqSocket):
+                self._socket.require_welcome()
             self._require_time()
         attached, refusal = received.answer.value, received.answer.error
         if refusal is not None:
@@ -88,15 +88,15 @@ class Standalone(Connection):
         body = control.encode(control.Envelope(self._token, id, raw))
         if len(body) > self._limit:  # the daemon would drop the connection without a word
             raise too_long(len(body), self._limit)
-        self._road.send(body)
+        self._socket.send(body)
 
     def _run(self) -> None:
         error = ClosedError("the client failed")
         try:
             while True:
-                for received in self._road.receive(control.PING_S):
+                for received in self._socket.receive(control.PING_S):
                     self._take(received)
-                if isinstance(self._road, ZmqRoad):
+                if isinstance(self._socket, ZmqSocket):
                     self._ping()
         except ClosedError as ended:
             error = ended
@@ -104,7 +104,7 @@ class Standalone(Connection):
             error = ClosedError(f"the daemon sent a {malformed}")
         finally:
             self.end_all(error.with_traceback(None))
-            self._road.close()
+            self._socket.close()
             self._stopped._end(None)
 
     def _ping(self) -> None:

@@ -143,7 +143,7 @@ class Sleep(_OffTheLock[None]):
         core, cache = self._core, self._core.caches.find(self._id)
         allocation = cache.memory.allocation
         sharers = core.caches.sharing(cache)
-        if any(each.turning for each in sharers):
+        if any(each.in_transition for each in sharers):
             raise BusyError(f"cache {cache.id} is going to sleep or waking: try again after that")
         if allocation is None or not (cache.owner if self._asleep else allocation.given_back):
             allocation, sharers = None, [cache] if cache.asleep != self._asleep else []
@@ -156,7 +156,7 @@ class Sleep(_OffTheLock[None]):
         self._allocation, self._caches = allocation, sharers
         self._holds = [each.hold(lambda _: None) for each in sharers]
         for each in sharers:
-            each.turning = each.asleep = True
+            each.in_transition = each.asleep = True
             each.epoch += self._asleep
         if self._asleep and allocation is not None:
             allocation.given_back = True
@@ -181,5 +181,5 @@ class Sleep(_OffTheLock[None]):
 
     def finish(self, error: KVLinkError | None) -> None:
         for each, hold in zip(self._caches, self._holds if self._caches else (), strict=True):
-            each.turning = False
+            each.in_transition = False
             hold.drop()

@@ -23,35 +23,35 @@ _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 _TYPES["secret_file"] = str
 _VARIABLES = {f"KVLINK_{key.upper()}": key for key in _TYPES}
 
-Layer = dict[str, Any]
+Values = dict[str, Any]
 
 
 def load(path: Path | None = None, **flags: object) -> Settings:
     """The settings of a command. `path` is its config file, and a flag that is None is unset."""
     path = path or (Path(named) if (named := os.environ.get("KVLINK_CONFIG")) else None)
-    layers = [
+    sources = [
         _credential(),
         _file(path) if path else {},
         _environment(),
         {key: _typed(key, value, f"--{key}") for key, value in flags.items() if value is not None},
     ]
-    values: Layer = {}
-    for layer in layers:
-        if "secret" in layer:  # a `secret_file` below it has lost, and need not be readable
+    values: Values = {}
+    for found in sources:
+        if "secret" in found:  # a `secret_file` below it has lost, and need not be readable
             values.pop("secret_file", None)
-        values |= layer
+        values |= found
     if "secret_file" in values:
         values["secret"] = _secret(Path(values.pop("secret_file")))
     return parse(values)
 
 
-def _credential() -> Layer:
+def _credential() -> Values:
     folder = os.environ.get("CREDENTIALS_DIRECTORY")
     found = folder and os.path.lexists(Path(folder, _CREDENTIAL))
     return {"secret_file": f"{folder}/{_CREDENTIAL}"} if found else {}
 
 
-def _file(path: Path) -> Layer:
+def _file(path: Path) -> Values:
     try:
         table = tomllib.loads(_text(path, "the config file"))
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -64,12 +64,12 @@ def _file(path: Path) -> Layer:
     for key, value in table.items():
         if key not in _TYPES:
             raise InvalidRequestError(f"{path}: unknown setting {key!r:.80}: {_hint(key, value)}")
-    layer = {key: _typed(key, value, f"{path}: {key}") for key, value in table.items()}
-    if all(key in layer for key in _SECRETS):
+    found = {key: _typed(key, value, f"{path}: {key}") for key, value in table.items()}
+    if all(key in found for key in _SECRETS):
         raise InvalidRequestError(f"{path} sets both secret and secret_file: keep one")
-    for key in layer.keys() & _PATHS:
-        layer[key] = path.parent / os.path.expanduser(layer[key])
-    return layer
+    for key in found.keys() & _PATHS:
+        found[key] = path.parent / os.path.expanduser(found[key])
+    return found
 
 
 def _hint(key: str, value: object) -> str:
@@ -80,21 +80,21 @@ def _hint(key: str, value: object) -> str:
     return f"settings are {', '.join(_TYPES)}"
 
 
-def _environment() -> Layer:
-    layer: Layer = {}
+def _environment() -> Values:
+    found: Values = {}
     for variable, text in os.environ.items():
         if key := _VARIABLES.get(variable):
             # Empty means unset, but a secret that failed to expand must not open the daemon.
             if text or key in _SECRETS:
-                layer[key] = _typed(key, text.rstrip("\r\n"), variable)
+                found[key] = _typed(key, text.rstrip("\r\n"), variable)
         elif variable.startswith("KVLINK_") and variable != "KVLINK_CONFIG":
             # Not an error: Kubernetes sets KVLINK_PORT and others for a service of that name.
             typed = variable.removeprefix("KVLINK_").lower()
             for close in difflib.get_close_matches(typed, [*_TYPES, "config"], 1, 0.8):
                 log.warning("%r is ignored: did you mean KVLINK_%s?", variable, close.upper())
-    if all(key in layer for key in _SECRETS):
+    if all(key in found for key in _SECRETS):
         raise InvalidRequestError("KVLINK_SECRET and KVLINK_SECRET_FILE are both set: keep one")
-    return layer
+    return found
 
 
 def _typed(key: str, value: object, source: str) -> Any:

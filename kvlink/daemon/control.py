@@ -1,7 +1,7 @@
 """The control service: clients in other processes. It runs under the lock.
 
-All of a client's calls take one road. That is the unix socket, or else ZeroMQ. A client on ZeroMQ
-that is on this host holds the unix socket too, but only for descriptors and as proof of exit.
+A client sends all its calls on the unix socket, or else all of them over ZeroMQ. One on ZeroMQ that
+is on this host holds the unix socket too, but only for descriptors and as proof of exit.
 """
 
 import functools
@@ -24,7 +24,7 @@ from kvlink.errors import (
     InvalidRequestError,
     KVLinkError,
 )
-from kvlink.runtime.pipes import Connection, Pipe, packets, unpacked
+from kvlink.runtime.pipes import Pipe, Sender, packets, unpacked
 from kvlink.wire import control
 from kvlink.wire.peer import Refusal
 
@@ -41,7 +41,7 @@ def _encoded(id: int, outcome: Any) -> bytes:
     return control.encode(control.Answer(id, outcome))
 
 
-class _Local(Pipe):
+class _UnixPipe(Pipe):
     """A connection to the unix socket."""
 
     _handler: "Control"
@@ -61,10 +61,10 @@ class _Local(Pipe):
 
 
 class _Client:
-    def __init__(self, core: Core, drain: Drain, road: Connection) -> None:
-        self._runtime, self.road, self.heard = core.runtime, road, core.runtime.now()
+    def __init__(self, core: Core, drain: Drain, sender: Sender) -> None:
+        self._runtime, self.sender, self.heard = core.runtime, sender, core.runtime.now()
         self.token = secrets.token_bytes(_TOKEN_BYTES)
-        self.local = road if isinstance(road, _Local) else None
+        self.local = sender if isinstance(sender, _UnixPipe) else None
         self.session = Session(core, drain, self.send)
         self.dropped = False
 
@@ -79,15 +79,15 @@ class _Client:
 
     def _deliver(self, id: int, outcome: object) -> bool:
         if not isinstance(outcome, control.Allocated) or (allocation := outcome.memory) is None:
-            return self.road.send(_encoded(id, outcome))
+            return self.sender.send(_encoded(id, outcome))
         if not isinstance(allocation, Segment):
             shared = control.Allocated(outcome.cache_id, None, allocation.exported)
-            return self.road.send(_encoded(id, shared))
+            return self.sender.send(_encoded(id, shared))
         body, fds = _encoded(id, control.Allocated(outcome.cache_id)), (allocation.fd,)
-        if self.local is None or self.local is self.road:
+        if self.local is None or self.local is self.sender:
             return self.local is not None and self.local.send(body, fds=fds)
         packet = control.DESCRIPTOR_MARK + id.to_bytes(8, "little", signed=id < 0)
-        return self.local.write(packet, fds) and self.road.send(body)
+        return self.local.write(packet, fds) and self.sender.send(body)
 
     def drop(self) -> None:
         """Its unix socket closes last, as the word that nothing writes its memory any more."""
@@ -102,7 +102,7 @@ class Control:
         """Call under the lock."""
         self._core, self._drain, self._endpoint, self._runtime = core, drain, endpoint, core.runtime
         self._clients: dict[bytes, _Client] = {}
-        self._owners: dict[Connection, _Client] = {}  # of the unix socket's connections
+        self._owners: dict[Sender, _Client] = {}  # of the unix socket's connections
         self._strangers: dict[Pipe, float] = {}  # the others, with when they came
         self._swept = core.runtime.now()
         full = CapacityError("the daemon is out of descriptors: raise its limit of open files")
@@ -111,11 +111,11 @@ class Control:
         self._sweep()
 
     def _accepted(self, sock: socket.socket) -> Pipe:
-        pipe = _Local(self._runtime, sock, self, self._endpoint.limit, self._endpoint.backlog)
+        pipe = _UnixPipe(self._runtime, sock, self, self._endpoint.limit, self._endpoint.backlog)
         self._strangers[pipe] = self._runtime.now()
         return pipe
 
-    def join(self, local: _Local, token: bytes) -> bool:
+    def join(self, local: _UnixPipe, token: bytes) -> bool:
         """Give a client on ZeroMQ its unix socket."""
         client = self._clients.get(token)
         if client is None or client.local is not None or self._strangers.pop(local, None) is None:
@@ -123,7 +123,7 @@ class Control:
         client.local, self._owners[local] = local, client
         return True
 
-    def message(self, connection: Connection, frames: list[bytes]) -> None:
+    def message(self, sender: Sender, frames: list[bytes]) -> None:
         id = 0
         try:
             if len(frames) != 1:
@@ -134,14 +134,14 @@ class Control:
             if client is None:
                 if not isinstance(call, control.Attach):
                     raise ClosedError("the daemon has restarted, or has dropped this client")
-                connection.send(_encoded(id, self._attach(connection, call)))
+                sender.send(_encoded(id, self._attach(sender, call)))
                 return
         except KVLinkError as error:
             self._core.monitor.count(error)
-            connection.send(_encoded(id, error))
+            sender.send(_encoded(id, error))
             return
         client.heard = self._runtime.now()
-        if client.road != connection:  # it has connected again, so calls may have been lost
+        if client.sender != sender:  # it has connected again, so calls may have been lost
             client.drop()
         elif isinstance(call, control.Detach):
             client.session.close()
@@ -149,7 +149,7 @@ class Control:
         else:
             client.session.handle(id, call)
 
-    def _attach(self, road: Connection, call: control.Attach) -> control.Attached:
+    def _attach(self, sender: Sender, call: control.Attach) -> control.Attached:
         settings = self._core.settings
         if call.version > control.VERSION:
             raise IncompatibleError(
@@ -163,21 +163,21 @@ class Control:
             raise AuthError("the secret is wrong")
         if len(self._clients) >= _MAX_CLIENTS:
             raise BusyError(f"the daemon already has {_MAX_CLIENTS} clients")
-        if road in self._owners:
+        if sender in self._owners:
             raise InvalidRequestError("this client is already attached")
-        client = _Client(self._core, self._drain, road)
+        client = _Client(self._core, self._drain, sender)
         self._clients[client.token] = client
         client.session.ended.then(lambda: self._clients.__delitem__(client.token))
         if client.local is not None:
-            self._owners[road] = client
+            self._owners[sender] = client
             del self._strangers[client.local]
         address, local = self._core.entities.identity.address, self._endpoint.local_name
         return control.Attached(client.token, address, local, settings.max_message_bytes)
 
-    def closed(self, connection: Connection) -> None:
-        if isinstance(connection, Pipe):
-            self._strangers.pop(connection, None)
-        if client := self._owners.pop(connection, None):
+    def closed(self, sender: Sender) -> None:
+        if isinstance(sender, Pipe):
+            self._strangers.pop(sender, None)
+        if client := self._owners.pop(sender, None):
             client.drop()
 
     def _sweep(self) -> None:

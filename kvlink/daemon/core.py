@@ -17,6 +17,7 @@ from kvlink.settings import Settings
 from kvlink.transfer.copy import Copier
 from kvlink.transfer.operation import Operation
 from kvlink.transport import Paths
+from kvlink.wire.peer import Identity
 
 _STALLED_S = 5.0
 
@@ -29,14 +30,15 @@ class Ports(NamedTuple):
 
 class Core:
     def __init__(
-        self, settings: Settings, runtime: Runtime, paths: Paths, monitor: Monitor, ports: Ports
-    ) -> None:
+        self, settings: Settings, runtime: Runtime, identity: Identity, paths: Paths,
+        monitor: Monitor, ports: Ports,
+    ) -> None:  # fmt: skip
         self.settings, self.runtime, self.paths = settings, runtime, paths
         self.monitor, self.ports = monitor, ports
         self.admission = Admission(settings.name)
         self.caches = CacheManager(settings, runtime, paths.forget)
         self.keys = Keys(settings, runtime, monitor)
-        self.entities = EntityTable(settings, runtime, monitor.identity)
+        self.entities = EntityTable(settings, runtime, identity)
         self.links = LinkTable(self.entities, paths, monitor)
         self.server = Server(self.links, Requests(self.caches, self.keys, self.admission))
         self.copier = Copier(runtime, settings.stripes)

@@ -67,8 +67,8 @@ class Daemon:
         )
         paths = Paths(settings, self.address)
         stack.callback(paths.close)
-        monitor = Monitor(settings, runtime, identity, publisher, counters)
-        self.core = core = Core(settings, runtime, paths, monitor, ports)
+        monitor = Monitor(settings, runtime, publisher, counters)
+        self.core = core = Core(settings, runtime, identity, paths, monitor, ports)
         self.drain = Drain(core)
 
         if site is not None and counters is not None:

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from kvlink.cache.keys import Expect, Key, Lease
 from kvlink.cache.manager import Cache
-from kvlink.cache.progress import Account
 from kvlink.cache.region import by_id
 from kvlink.daemon import admin, caches, links
 from kvlink.daemon.core import Core
@@ -163,13 +162,11 @@ class Session:
         if not call.regions:
             raise InvalidRequestError(f"key {call.key!r:.200} was given no regions")
         regions = [by_id(self._core.caches, region) for region in call.regions]
-        account = Account("expect", self._core.runtime.now(), call.key, call.traceparent)
-        key: Key
+        now = self._core.runtime.now()
         if isinstance(call, control.Publish):
-            account.operation, account.meta = "publish", call.meta
-            key = Lease(regions, call.ttl_s, account, gated=call.gated, keep=call.keep)
+            key: Key = Lease(regions, call, now)
         else:
-            key = Expect(regions, call.timeout_s, account, gated=call.gated)
+            key = Expect(regions, call, now)
         self._core.keys.add(key)
         self._keys[id] = key
         if isinstance(key, Lease):
@@ -177,14 +174,8 @@ class Session:
         key.ended.then(functools.partial(self._key_ended, id))
 
     def _key_ended(self, id: int) -> None:
-        key = self._keys.pop(id, None)
-        if isinstance(key, Expect) and isinstance(key.outcome, KVLinkError):
-            key.coverage.end(key.outcome)
-        if isinstance(key, Expect) and not isinstance(key.outcome, KVLinkError):
-            key.account.tokens = key.tokens()
-            self._answer(id, key.account.result())
-        elif key is not None:
-            self._answer(id, key.outcome)
+        if key := self._keys.pop(id, None):
+            self._answer(id, key.account.result() if key.outcome == "landed" else key.outcome)
         self._end_if_quiet()
 
     def _steer(self, id: int, call: control.Ready | control.Cancel | control.Layer) -> None:

@@ -57,13 +57,9 @@ class Blocks:
         return _Fetch(entity, link, served, key, parts, described)
 
     def stripe(self, entity: Entity, link: Inbound, request: wire.Read | wire.Write) -> Job:
-        stripe, name, writes = (
-            request.stripe,
-            request.stripe.region.target,
-            type(request) is wire.Write,
-        )
-        kind, key = "served_push" if writes else "served_pull", name if type(name) is str else None
-        account = Account(kind, link.runtime.now(), key, stripe.traceparent)
+        stripe, writes, now = request.stripe, isinstance(request, wire.Write), link.runtime.now()
+        key = name if isinstance(name := stripe.region.target, str) else None
+        account = Account("served_push" if writes else "served_pull", now, key, stripe.traceparent)
         served = self._begin(
             entity, link, stripe.transfer, account, stripe.timeout_s, stripe.total_bytes
         )

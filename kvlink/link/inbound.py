@@ -113,7 +113,9 @@ class Inbound(Link):
         error, now = LinkError(f"{self.address} gave up its transfer"), self.runtime.now()
         served = self._served.get(transfer)
         if served is None:  # its first stripe may still be on the way
-            served = Served(transfer, Account("", now), now + _LATE_STRIPES_S, failed=error)
+            served = Served(
+                transfer, Account("served_push", now), now + _LATE_STRIPES_S, failed=error
+            )
             if len(self._served) < _MAX_SERVED:
                 self._served[transfer] = served
         expect, served.expect, served.given_up = served.expect, None, True

@@ -70,15 +70,17 @@ class Acceptor:
         self._spare.close()
 
 
-class Connection(Protocol):
+class Sender(Protocol):
+    """Whoever sent a message, and can be answered."""
+
     def send(self, *frames: bytes) -> bool:
         """False if it has closed, or too much is waiting to be sent."""
 
 
 class Handler(Protocol):
-    def message(self, connection: Connection, frames: list[bytes]) -> None: ...
+    def message(self, sender: Sender, frames: list[bytes]) -> None: ...
 
-    def closed(self, connection: Connection) -> None: ...
+    def closed(self, sender: Sender) -> None: ...
 
 
 class Pipe:

@@ -91,8 +91,7 @@ class CurveServer:
         return sock.get_string(zmq.LAST_ENDPOINT)
 
     def serve(self, handler: Handler) -> None:
-        self._ready = functools.partial(self._read, handler)
-        self._runtime.spawn(self._ready)
+        self._runtime.spawn(functools.partial(self._read, handler))
 
     def _read(self, handler: Handler) -> None:
         while True:
@@ -100,15 +99,10 @@ class CurveServer:
                 if self.socket.closed:
                     return
                 if (frames := receive(self.socket)) is None:
-                    self._runtime.watch(self.socket, self._ready, readable=True)
+                    self._runtime.watch(self.socket, lambda: self._read(handler), readable=True)
                     return
-                handler.message(_Route(self, (frames.pop(0),) if self._routes else ()), frames)
-
-    def send(self, frames: Sequence[bytes]) -> bool:
-        sent = send(self.socket, frames)
-        if not self.socket.closed and int(self.socket.get(zmq.EVENTS)) & zmq.POLLIN:
-            self._runtime.spawn(self._ready)
-        return sent
+                prefix = (frames.pop(0),) if self._routes else ()
+                handler.message(_Sender(self, handler, prefix), frames)
 
     def close(self) -> None:
         with self._runtime.lock:
@@ -117,11 +111,16 @@ class CurveServer:
         self.socket.context.term()
 
 
-class _Route(NamedTuple):
+class _Sender(NamedTuple):
     """One client of a ROUTER, or all the subscribers of an XPUB."""
 
     server: CurveServer
+    handler: Handler
     prefix: tuple[bytes, ...]
 
     def send(self, *frames: bytes) -> bool:
-        return self.server.send((*self.prefix, *frames))
+        sock = self.server.socket
+        sent = send(sock, (*self.prefix, *frames))
+        if not sock.closed and int(sock.get(zmq.EVENTS)) & zmq.POLLIN:  # the send used up the edge
+            self.server.serve(self.handler)
+        return sent

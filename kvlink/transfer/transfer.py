@@ -8,7 +8,7 @@ from kvlink.cache.keys import Keys
 from kvlink.cache.manager import CacheManager
 from kvlink.cache.overlaps import require_apart
 from kvlink.cache.plan import Move
-from kvlink.cache.progress import Account, Coverage, Gate
+from kvlink.cache.progress import Account, Coverage, Gate, Kind
 from kvlink.cache.region import LocalRegion, block_table, by_id, check_blocks
 from kvlink.errors import BusyError, InvalidRequestError, KVLinkError
 from kvlink.link.table import LinkTable
@@ -22,7 +22,7 @@ from kvlink.wire.peer import Describe, Message
 
 
 class Transfer(Operation[TransferResult]):
-    kind: ClassVar[str]
+    kind: ClassVar[Kind]
 
     def __init__(
         self, links: LinkTable, caches: CacheManager, keys: Keys, call: control.Transfer

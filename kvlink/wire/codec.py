@@ -26,10 +26,8 @@ def _pack(region: Any) -> tuple[object, ...]:
 
 
 def _unpack(kind: type, fields: Any) -> Region:
-    packed, region = (
-        msgspec.convert(fields, _Packed, builtin_types=(bytes,)),
-        Region.__new__(Region),
-    )
+    packed = msgspec.convert(fields, _Packed, builtin_types=(bytes,))
+    region = Region.__new__(Region)
     region.target, region.table, region.tokens, region.layers = msgspec.structs.astuple(packed)
     return region
 

@@ -5,7 +5,6 @@ import pytest
 
 from kvlink.cache import plan as plans
 from kvlink.cache.keys import Expect, Lease
-from kvlink.cache.progress import Account
 from kvlink.errors import (
     CancelledError,
     DeadlineError,
@@ -13,6 +12,7 @@ from kvlink.errors import (
     NotFoundError,
 )
 from kvlink.types import Shard
+from kvlink.wire import control
 from kvlink.wire.peer import Consume
 from tests.support.kv import PAGED, Spec
 from tests.support.offline import Offline, named
@@ -23,11 +23,11 @@ class World(Offline):
         super().__init__()
         self.kv, self.ended = self.add(), []
 
-    def key(self, kind, *region, name="k", kv=None, **fields):
+    def key(self, kind, *region, name="k", kv=None, keep=False, meta=b"", **fields):
         regions = [self.side(kv or self.kv, *region or ([4, 2, 7],))]
-        more = {"keep": False} if kind is Lease else {}
-        account = Account("test", self.time, name, meta=fields.pop("meta", b""))
-        key = kind(regions, 10.0, account, gated=False, **more)
+        publish = control.Publish(name, (), 10.0, keep, meta, gated=False)
+        call = publish if kind is Lease else control.Expect(name, (), 10.0, gated=False)
+        key = kind(regions, call, self.time)
         vars(key).update(fields)
         self.keys.add(key)
         key.ended.then(lambda: self.ended.append(key.outcome))

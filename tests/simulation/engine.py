@@ -81,8 +81,8 @@ class Engine:
             peer_timeout_s=PEER_TIMEOUT_S,
         )  # fmt: skip
         identity = Identity(address, "mixed", f"{world.stamp():016}", address)
-        monitor = Monitor(settings, self.machine, identity)
-        self.core = Core(settings, self.machine, Paths(settings, address), monitor, Ports())
+        paths, monitor = Paths(settings, address), Monitor(settings, self.machine)
+        self.core = Core(settings, self.machine, identity, paths, monitor, Ports())
         self.session = Session(self.core, Drain(self.core), self._answered)
         with self.machine.lock:
             self.core.start()

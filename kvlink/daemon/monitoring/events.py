@@ -10,7 +10,7 @@ from kvlink import address
 from kvlink.daemon.endpoint import Endpoint
 from kvlink.errors import InvalidRequestError
 from kvlink.runtime.base import Runtime
-from kvlink.runtime.pipes import Connection
+from kvlink.runtime.pipes import Sender
 from kvlink.settings import Settings
 from kvlink.wire.peer import Identity
 
@@ -38,38 +38,40 @@ class Publisher:
     """It runs under the lock, and never waits: what cannot be sent leaves a gap in the numbers."""
 
     def __init__(self, runtime: Runtime, settings: Settings, who: Identity, where: str) -> None:
-        self._who, self.seq = {"daemon": who.name, "incarnation": who.incarnation}, 0
-        self.topics: dict[Connection, set[bytes]] = {}  # of those who subscribe
+        self._who, self._seq = {"daemon": who.name, "incarnation": who.incarnation}, 0
+        self.topics: dict[Sender, set[bytes]] = {}  # of those who subscribe
         self.endpoint = Endpoint(runtime, settings, "events", where, _TOPIC_BYTES, _BACKLOG)
         with runtime.lock:
             self.endpoint.serve(self)
 
+    def skip(self) -> None:
+        """Number an event that nobody has subscribed to."""
+        self._seq += 1
+
     def publish(self, kind: str, fields: dict[str, Any]) -> None:
-        self.seq += 1
+        self._seq += 1
         if not self.topics:
             return
-        head, topic = (
-            {"seq": self.seq, "kind": kind, "time": time.time()} | self._who,
-            kind.encode(),
-        )
+        head = {"seq": self._seq, "kind": kind, "time": time.time()} | self._who
+        topic = kind.encode()
         with contextlib.suppress(TypeError, ValueError, RecursionError):
             body = msgspec.json.encode(head | _plain(fields) | head)
             for subscriber, topics in self.topics.items():
                 if any(map(topic.startswith, topics)):
                     subscriber.send(topic, body)
 
-    def message(self, connection: Connection, frames: list[bytes]) -> None:
+    def message(self, sender: Sender, frames: list[bytes]) -> None:
         word, topic = frames[0][:1], frames[0][1:]
         if word == b"\1":
-            self.topics.setdefault(connection, set()).add(topic)
+            self.topics.setdefault(sender, set()).add(topic)
             self.publish(JOINED, {})
-        elif word == b"\0" and (topics := self.topics.get(connection)):
+        elif word == b"\0" and (topics := self.topics.get(sender)):
             topics.discard(topic)
             if not topics:
-                self.closed(connection)
+                self.closed(sender)
 
-    def closed(self, connection: Connection) -> None:
-        self.topics.pop(connection, None)
+    def closed(self, sender: Sender) -> None:
+        self.topics.pop(sender, None)
 
 
 def _plain(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from typing import Any, Protocol
+from typing import Protocol
 
 from kvlink.cache.keys import Expect, Key
 from kvlink.cache.progress import Account
@@ -12,7 +12,6 @@ from kvlink.errors import KVLinkError
 from kvlink.link.base import Link
 from kvlink.runtime.base import Runtime
 from kvlink.settings import Settings
-from kvlink.wire.peer import Identity
 
 
 class Metrics(Protocol):
@@ -24,11 +23,10 @@ class Monitor:
         self,
         settings: Settings,
         runtime: Runtime,
-        identity: Identity,
         events: Publisher | None = None,
         metrics: Metrics | None = None,
     ) -> None:
-        self.identity, self.errors = identity, Counter[str]()
+        self.errors = Counter[str]()
         self._log, self._events, self._metrics = runtime.log, events, metrics
         self._key_bytes = settings.max_key_bytes
 
@@ -40,7 +38,7 @@ class Monitor:
         if self._log.isEnabledFor(logging.DEBUG):
             return False
         if events:
-            events.seq += 1
+            events.skip()
         return True
 
     def _tell(self, kind: str, fields: Fields, level: int = logging.DEBUG, text: str = "") -> None:
@@ -90,7 +88,7 @@ class Monitor:
     def transfer_ended(self, account: Account, error: KVLinkError | None) -> None:
         if self._unseen(account.traceparent or account.key_traceparent):
             return
-        fields = {"operation": account.operation, "key": self._shown(account.key)}
+        fields: Fields = {"operation": account.operation, "key": self._shown(account.key)}
         fields |= {"peers": list(account.peers), **_outcome(error), "transport": account.transport}
         fields |= {"bytes": account.nbytes, "seconds": account.seconds}
         if error is None and not account.operation.startswith("served"):
@@ -105,7 +103,7 @@ class Monitor:
             fields = {"operation": operation, "key": self._shown(key)} | _outcome(error)
             self._tell("request.refused", fields | _traces(traceparent))
 
-    def _shown(self, key: object) -> Any:
+    def _shown(self, key: object) -> str | None:
         """A key that was refused may be as long as a message."""
         return key[: self._key_bytes] if isinstance(key, str) else None
 

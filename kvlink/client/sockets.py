@@ -1,4 +1,4 @@
-"""The two roads to a standalone daemon. A client picks one, and all its calls take it.
+"""The two kinds of socket to a standalone daemon. A client sends all its calls on one.
 
 Any thread may `send`. The client's own thread does everything else.
 """
@@ -36,7 +36,7 @@ def connect_local(path: str) -> socket.socket | None:
     return None
 
 
-class Road:
+class ControlSocket:
     local: socket.socket | None = None  # its end proves that the daemon has gone
 
     def __init__(self, endpoint: str) -> None:
@@ -86,7 +86,7 @@ class Road:
             self.local.close()
 
 
-class LocalRoad(Road):
+class UnixSocket(ControlSocket):
     """Packets on the unix socket. A short call goes out on its caller's thread."""
 
     local: socket.socket
@@ -117,7 +117,7 @@ class LocalRoad(Road):
             yield Received(control.decode_answer(body), found[1])
 
 
-class ZmqRoad(Road):
+class ZmqSocket(ControlSocket):
     """For a `tcp://` control socket, and for a daemon of release 0.1."""
 
     def __init__(self, endpoint: str, secret: str | None) -> None:
