@@ -5,9 +5,9 @@ import re
 import time
 
 import pytest
-import transitions
 
 from kvlink.entity.entity import Entity
+from kvlink.fsm import machine
 from tests.support.kv import LARGE
 from tests.support.nodes import WAIT_S, assert_settles, links, until
 
@@ -17,7 +17,7 @@ EVERY = (range(64),)
 @pytest.fixture
 def moves(monkeypatch):
     """The states that triggers of `transitions` have put each entity in."""
-    seen, trigger = collections.defaultdict(list), transitions.Event.trigger
+    seen, trigger = collections.defaultdict(list), machine._Trigger.trigger
 
     def watched(event, entity):
         moved = trigger(event, entity)
@@ -25,7 +25,7 @@ def moves(monkeypatch):
             seen[entity].append(entity.state.group)
         return moved
 
-    monkeypatch.setattr(transitions.Event, "trigger", watched)
+    monkeypatch.setattr(machine._Trigger, "trigger", watched)
     return seen
 
 
