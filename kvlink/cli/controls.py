@@ -8,7 +8,7 @@ import typer
 from kvlink.cli import show
 from kvlink.cli.admin import connect
 from kvlink.cli.options import Config, Control, Json
-from kvlink.client.cache import turn
+from kvlink.client.cache import set_asleep
 
 _CACHE = typer.Argument(metavar="CACHE", min=0, max=1 << 62, help="An id from `kvlink status`.")
 _SHOWN_KEYS = 10
@@ -80,7 +80,7 @@ def sleep(
     json: Json = False,
 ) -> None:
     """End a cache's keys and give its memory back. Its content is lost."""
-    _turn(cache, control, config, asleep=True, json=json)
+    _set_asleep(cache, control, config, asleep=True, json=json)
 
 
 def wake(
@@ -90,14 +90,14 @@ def wake(
     json: Json = False,
 ) -> None:
     """Restore a sleeping cache's memory."""
-    _turn(cache, control, config, asleep=False, json=json)
+    _set_asleep(cache, control, config, asleep=False, json=json)
 
 
-def _turn(
+def _set_asleep(
     cache: int, control: str | None, config: Path | None, *, asleep: bool, json: bool
 ) -> None:
     with connect(control, config) as node:
-        turn(node._daemon, cache, asleep=asleep)
+        set_asleep(node._daemon, cache, asleep=asleep)
     line = f"cache {cache} is {'asleep' if asleep else 'awake'}"
     show.result({"cache": cache, "asleep": asleep}, line, json=json)
 

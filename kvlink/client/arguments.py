@@ -9,8 +9,7 @@ from kvlink.types import MAX_REGIONS, Link, Region, at_most
 from kvlink.wire import control
 from kvlink.wire.peer import TRACEPARENT
 
-Peer = Link | str
-Peers = Peer | Sequence[Peer]
+Peers = Link | str | Sequence[Link | str]
 Regions = Region | Sequence[Region]
 Named = Region | str | Sequence[Region | str]  # a peer's regions, where "key" is Region("key")
 
@@ -48,7 +47,7 @@ def data(name: str, value: bytes) -> bytes:
     return bytes(value)
 
 
-def peer(value: Peer) -> control.PeerRef:
+def peer(value: Link | str) -> control.PeerRef:
     if isinstance(value, Link):
         return control.PeerRef(value.address, False)
     if isinstance(value, str):

@@ -16,21 +16,26 @@ from kvlink.wire.peer import Layout
 if TYPE_CHECKING:
     import torch
 
-_TURN_S = 600.0
+_SLEEP_S = 600.0
 
 
-def turn(daemon: Connection, cache_id: int, *, asleep: bool) -> None:
-    daemon.call(control.Sleep(_TURN_S, cache_id, asleep), _TURN_S)
+def set_asleep(daemon: Connection, cache_id: int, *, asleep: bool) -> None:
+    daemon.call(control.Sleep(_SLEEP_S, cache_id, asleep), _SLEEP_S)
 
 
 class Cache:
     """Made by `Client.allocate` or `Client.register`. `tensors` has one entry a layer."""
 
     def __init__(
-        self, daemon: Connection, id: int, tensors: list[Any], tag: str, known: dict[int, "Facts"]
+        self,
+        daemon: Connection,
+        id: int,
+        tensors: list[Any],
+        tag: str,
+        caches: dict[int, "CacheInfo"],
     ) -> None:
         self.id, self.tensors = id, tensors
-        self._daemon, self._tag, self._known = daemon, tag, known
+        self._daemon, self._tag, self._caches = daemon, tag, caches
 
     @property
     def tag(self) -> str:
@@ -59,20 +64,20 @@ class Cache:
 
         Leave its tensors alone until `wake`. A BusyError while transfers use the cache.
         """
-        turn(self._daemon, self.id, asleep=True)
+        set_asleep(self._daemon, self.id, asleep=True)
 
     def wake(self) -> None:
         """Put it back in use, with the same id and tensors. Memory that returns is zeroed."""
-        turn(self._daemon, self.id, asleep=False)
-        if not self._daemon.embedded and (facts := self._known.get(self.id)):
-            facts.populate()
+        set_asleep(self._daemon, self.id, asleep=False)
+        if not self._daemon.embedded and (info := self._caches.get(self.id)):
+            info.populate()
 
     def free(self) -> Handle[None]:
         """Refuse the id from now on. The handle ends after its last key and transfer have.
 
         Its tensors stay valid while they are referenced.
         """
-        self._known.pop(self.id, None)
+        self._caches.pop(self.id, None)
         handle = Handle[None]()
         try:
             self._daemon.acknowledged(self._daemon.new_id(), control.Free(self.id), handle)
@@ -84,8 +89,8 @@ class Cache:
         return f"Cache(id={self.id}, layers={len(self.tensors)}, tag={self._tag!r})"
 
 
-class Facts:
-    """What a client remembers of each of its live caches."""
+class CacheInfo:
+    """What a client remembers of a live cache. A `Cache` would keep its tensors alive."""
 
     def __init__(self, layout: Layout, device: str, whole: "Mapped | torch.Tensor | None") -> None:
         """`whole` is the cache's memory, if we allocated it."""
@@ -98,7 +103,7 @@ class Facts:
         if isinstance(whole := self._whole(), Mapped):
             whole.populate(writable=True)
 
-    def extent(self) -> tuple[int, int] | None:
+    def address_range(self) -> tuple[int, int] | None:
         """The address and size of an allocated cache in this process."""
         from kvlink.cache.memory.device import origin
 

@@ -10,8 +10,8 @@ from kvlink.cache import layout as layouts
 from kvlink.cache.memory import Memory, fits
 from kvlink.cache.memory.host import Mapped, Segment
 from kvlink.client import arguments
-from kvlink.client.arguments import Named, Peer, Peers, Regions
-from kvlink.client.cache import Cache, Facts
+from kvlink.client.arguments import Named, Peers, Regions
+from kvlink.client.cache import Cache, CacheInfo
 from kvlink.client.connection import DAEMON_S, Connection
 from kvlink.client.handle import Handle
 from kvlink.client.readiness import DeviceEvent, Readiness
@@ -59,7 +59,7 @@ class Client:
 
     def __init__(self, daemon: Connection) -> None:
         self._daemon, self._readiness = daemon, Readiness()
-        self._known: dict[int, Facts] = {}
+        self._caches: dict[int, CacheInfo] = {}
 
     @property
     def address(self) -> str:
@@ -73,7 +73,7 @@ class Client:
     def close(self) -> None:
         """Stop this client's transfers and free its caches; an embedded daemon stops too."""
         self._daemon.close()
-        self._known.clear()
+        self._caches.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -112,7 +112,7 @@ class Client:
             layout, arguments.text("tag", tag), device, not self._daemon.embedded
         )
         allocated = self._daemon.call(call, _ALLOCATE_S)
-        cache = Cache(self._daemon, allocated.cache_id, [], tag, self._known)
+        cache = Cache(self._daemon, allocated.cache_id, [], tag, self._caches)
         try:
             whole: Mapped | torch.Tensor
             if allocated.exported is not None:
@@ -125,7 +125,7 @@ class Client:
         except BaseException:
             cache.free()
             raise
-        self._known[cache.id] = Facts(layout, device, whole)
+        self._caches[cache.id] = CacheInfo(layout, device, whole)
         return cache
 
     def register(
@@ -147,16 +147,16 @@ class Client:
         layout = layouts.describe(forms, len(entries), axes, block_size, shard)
         call = self._registration(layout, arguments.text("tag", tag), memory)
         allocated = self._daemon.call(call)
-        self._known[allocated.cache_id] = Facts(layout, memory.device, None)
-        return Cache(self._daemon, allocated.cache_id, entries, tag, self._known)
+        self._caches[allocated.cache_id] = CacheInfo(layout, memory.device, None)
+        return Cache(self._daemon, allocated.cache_id, entries, tag, self._caches)
 
     def _registration(
         self, layout: Layout, tag: str, memory: Memory
     ) -> control.Call[control.Allocated]:
-        for id, facts in list(self._known.items()):
-            if facts.device == memory.device and (extent := facts.extent()):
-                offsets = memory.bases - extent[0]
-                if fits(layout, offsets, extent[1]):
+        for id, info in list(self._caches.items()):
+            if info.device == memory.device and (whole := info.address_range()):
+                offsets = memory.bases - whole[0]
+                if fits(layout, offsets, whole[1]):
                     return control.Alias(layout, tag, id, offsets.tobytes())
         if not self._daemon.embedded:
             raise InvalidRequestError(
@@ -171,19 +171,19 @@ class Client:
         peer, transport = arguments.peer(address), arguments.text("transport", transport)
         return self._daemon.call(control.MakeLink(peer.address, transport, timeout_s), timeout_s)
 
-    def check(self, peer: Peer, *, timeout_s: float = 5) -> CheckResult:
+    def check(self, peer: Link | str, *, timeout_s: float = 5) -> CheckResult:
         """One round trip to the peer's daemon."""
         timeout_s = arguments.seconds("timeout_s", timeout_s)
         return self._daemon.call(control.Check(arguments.peer(peer), timeout_s), timeout_s)
 
-    def unlink(self, peer: Peer, *, force: bool = False, timeout_s: float = 60) -> None:
+    def unlink(self, peer: Link | str, *, force: bool = False, timeout_s: float = 60) -> None:
         """Wait for the link's transfers, or with `force` cancel them, and then end it."""
         timeout_s = arguments.seconds("timeout_s", timeout_s)
         self._daemon.call(
             control.Unlink(arguments.peer(peer).address, bool(force), timeout_s), timeout_s
         )
 
-    def stat(self, key: str, peer: Peer | None = None, *, timeout_s: float = 5) -> KeyInfo:
+    def stat(self, key: str, peer: Link | str | None = None, *, timeout_s: float = 5) -> KeyInfo:
         """What a key holds, at a peer or here."""
         timeout_s = arguments.seconds("timeout_s", timeout_s)
         at = None if peer is None else arguments.peer(peer)
@@ -379,10 +379,10 @@ class Client:
     ) -> L:
         """Submit a call that is gated until the engine's devices are done with our regions."""
         for region in ours + also:
-            facts = self._known.get(region.target)  # type: ignore[arg-type]
-            if facts and facts.device != "cpu" and facts.device not in handle._devices:
-                handle._devices += (facts.device,)
-            handle._regions.append((region, facts))
+            info = self._caches.get(region.target)  # type: ignore[arg-type]
+            if info and info.device != "cpu" and info.device not in handle._devices:
+                handle._devices += (info.device,)
+            handle._regions.append((region, info))
         del handle._regions[len(ours) :]
         handle._layered = bool(layered)
         marked = () if layered else handle._devices

@@ -27,9 +27,9 @@ class BlockPool:
 
     def __init__(self, node: Client, cache: Cache) -> None:
         known = isinstance(node, Client) and isinstance(cache, Cache)
-        if not known or cache.id not in node._known:
+        if not known or cache.id not in node._caches:
             raise InvalidRequestError(f"a pool needs a client and its live cache: {cache!r:.80}")
-        layout = node._known[cache.id].layout
+        layout = node._caches[cache.id].layout
         if layout.block_size is None:
             raise InvalidRequestError(f"cache {cache.id} has neither a token axis nor a block_size")
         if _pools.setdefault(cache.id, self) is not self:

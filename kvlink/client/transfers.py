@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable
 from typing import TypeVar
 
-from kvlink.client.cache import Facts
+from kvlink.client.cache import CacheInfo
 from kvlink.client.connection import Connection
 from kvlink.client.handle import Handle
 from kvlink.client.readiness import DeviceEvent, Readiness
@@ -19,7 +19,7 @@ class _Layered(Handle[T]):
     def __init__(self, daemon: Connection, readiness: Readiness) -> None:
         self._daemon, self._readiness, self._id = daemon, readiness, daemon.new_id()
         super().__init__(daemon.canceller(self._id))
-        self._regions: list[tuple[Region, Facts | None]] = []  # our own
+        self._regions: list[tuple[Region, CacheInfo | None]] = []  # our own
         self._layered = False
         self._devices: tuple[str, ...] = ()
         self._before: list[DeviceEvent] = []
@@ -38,9 +38,9 @@ class _Layered(Handle[T]):
 
     def _own_layer(self, layer: int) -> int:
         layer = whole_number("layer", layer)
-        for region, facts in self._regions:
+        for region, info in self._regions:
             named = region.layers is None or layer in region.layers
-            if named and (facts is None or layer in facts.layers):
+            if named and (info is None or layer in info.layers):
                 return layer
         raise InvalidRequestError(f"layer {layer} is not one of this region's")
 

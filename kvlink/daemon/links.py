@@ -41,7 +41,7 @@ class MakeLink(Ask[LinkValue]):
 
     def begin(self) -> None:
         require_known(self._transport)
-        self.use(link := self.table.to(self._address, on_demand=True))
+        self.use(link := self.link_table.to(self._address, on_demand=True))
         if self._transport in ("auto", link.wanted):
             self.advance()
         elif link.route is None:  # its next life will choose
@@ -85,12 +85,12 @@ class Unlink(Operation[None]):
     what = "the unlink"
 
     def __init__(self, links: LinkTable, call: control.Unlink) -> None:
-        super().__init__(links.entities.runtime, call.timeout_s)
-        self._table, self._call, self._ends = links, call, list[Link]()
+        super().__init__(links.runtime, call.timeout_s)
+        self._link_table, self._call, self._ends = links, call, list[Link]()
 
     def begin(self) -> None:
         address = addresses.canonical(self._call.address)
-        self._ends = self._table.at(address)
+        self._ends = self._link_table.at(address)
         if not self._ends:
             raise NotFoundError(f"there is no link with {address}")
         for link in self._ends:

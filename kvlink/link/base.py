@@ -64,8 +64,11 @@ class Link:
 
     direction: ClassVar[str]
 
-    def __init__(self, table: EntityTable, observer: Observer, address: str, state: State) -> None:
-        self.table, self.runtime, self.observer = table, table.runtime, observer
+    def __init__(
+        self, entity_table: EntityTable, observer: Observer, address: str, state: State
+    ) -> None:
+        self.entity_table, self.observer = entity_table, observer
+        self.settings, self.runtime = entity_table.settings, entity_table.runtime
         self.address, self.state = address, state
         self.moves: deque[Row] = deque(maxlen=5)
         self.identity = Identity("", "", "", "")  # the peer's
@@ -151,7 +154,7 @@ class Link:
         raise NotImplementedError
 
     def start_heartbeat(self, entity: Entity) -> None:
-        self.identity, timeout_s = entity.identity, self.table.settings.peer_timeout_s
+        self.identity, timeout_s = entity.identity, self.settings.peer_timeout_s
         self.heartbeat = Heartbeat(self.runtime, entity.channel, self, timeout_s)
         self.heartbeat.listen()
         self.tell_role()  # which may have changed since the handshake began
@@ -162,7 +165,7 @@ class Link:
             self.heartbeat.say(word, value)
 
     def tell_role(self) -> None:
-        self.say(Word.role, ROLES.index(self.table.identity.role))
+        self.say(Word.role, ROLES.index(self.entity_table.identity.role))
 
     def heard(self, word: int, value: int) -> None:
         if word == Word.role and value < len(ROLES):

@@ -25,8 +25,8 @@ class Lender:
 
     def lend(self, entity: Entity, link: Inbound, request: Borrow) -> Lent:
         """Blocks."""
-        runtime, name = link.runtime, link.table.identity.name
-        if not (limit := link.table.settings.max_bench_bytes):
+        runtime, name = link.runtime, link.entity_table.identity.name
+        if not (limit := link.settings.max_bench_bytes):
             raise InvalidRequestError(f"{name} serves no bench: its max_bench_bytes is 0")
         require_sound(request.layout)
         if (nbytes := pack(request.layout)[1]) > limit:

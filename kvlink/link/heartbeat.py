@@ -20,7 +20,7 @@ _VALUE_BITS = 56
 
 class Word(IntEnum):
     beat = 1  # with the milliseconds until the next
-    ticket = 2  # a key that was asked about has changed
+    changed = 2  # the key that this transfer asked about
     ended = 3  # the asker has given up this transfer
     bye = 4  # unlinked on purpose: do not come back
     role = 5  # with the index of its new one

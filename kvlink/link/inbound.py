@@ -39,12 +39,17 @@ class Inbound(Link):
     direction = "in"
 
     def __init__(
-        self, table: EntityTable, observer: Observer, keys: Keys, peer: Identity, route: Route
+        self,
+        entity_table: EntityTable,
+        observer: Observer,
+        keys: Keys,
+        peer: Identity,
+        route: Route,
     ) -> None:
-        super().__init__(table, observer, printable(peer.address), State.Up)
+        super().__init__(entity_table, observer, printable(peer.address), State.Up)
         self._keys, self.identity, self.route = keys, peer, route
         self._listening = False
-        self.watched: set[tuple[str, int]] = set()  # our keys that it waits on, with its tickets
+        self.watched: set[tuple[str, int]] = set()  # our keys that it waits on, with its transfers
         self.unconsumed: dict[int, Consume] = {}  # by Fetch, until we hear how that ended
         self._served: dict[int, Served] = {}
         self._stripes: dict[Entity, int] = {}  # with their transfer, even while they are refused
@@ -148,7 +153,7 @@ class Inbound(Link):
         if entity.first:
             self.start_heartbeat(entity)
         else:
-            self.table.await_request(entity)
+            self.entity_table.await_request(entity)
         if self.state is not State.Up:
             self.runtime.lock.defer(self.review)
 
@@ -171,7 +176,7 @@ class Inbound(Link):
             self._served.pop(served.id, None)
 
     def unused(self) -> bool:
-        working = any(entity in self.table.working for entity in self.entities)
+        working = any(entity in self.entity_table.working for entity in self.entities)
         return not working and all(served.failed for served in self._served.values())
 
     def cancel_all(self, error: KVLinkError) -> None:

@@ -71,16 +71,16 @@ class Outbound(Link):
     direction = "out"
 
     def __init__(
-        self, table: EntityTable, observer: Observer, paths: Paths, address: str, wanted: str
+        self, entity_table: EntityTable, observer: Observer, paths: Paths, address: str, wanted: str
     ) -> None:
-        super().__init__(table, observer, address, State.Down)
+        super().__init__(entity_table, observer, address, State.Down)
         self._paths, self.wanted = paths, wanted  # the transport that was asked for
         self.kept = False  # linked by name, so never forgotten
         self.standing = False  # in the config: only our own unlink ends it
         self.users: dict[User, None] = {}
         self.transfers = 0  # among its users
         self.layouts: dict[tuple[int, str], Layout] = {}  # of the peer's caches, by id and tag
-        self.tickets: dict[int, Action] = {}  # to call when one of its keys changes
+        self.watchers: dict[int, Action] = {}  # by transfer: to call when its key changes
         self._queues = _new_queues()
         self._idle: list[Entity] = []
         self._busy: dict[Entity, Queue] = {}
@@ -113,7 +113,7 @@ class Outbound(Link):
 
     def _dispatch(self) -> None:
         """Give waiting jobs the idle entities, and dial more where there are too few."""
-        route, most = self.route, self.table.settings.connections * self._reach
+        route, most = self.route, self.settings.connections * self._reach
         if route is None or route is not self._up_route:
             return
         lacking = 0
@@ -125,7 +125,7 @@ class Outbound(Link):
                 self._busy[entity] = queue
                 queue.running += 1
                 job.started(route, entity.channel)
-                self.table.start(entity, job)
+                self.entity_table.start(entity, job)
             lacking += queue.room(most)
         while self._dialling < lacking:
             self._dialling += 1
@@ -161,16 +161,16 @@ class Outbound(Link):
     def _open(self, route: Route, *, first: bool) -> KVLinkError | None:
         """Add an entity, or say why not. Blocks."""
         try:
-            channel = self.runtime.dial(self.address, self.table.settings.peer_timeout_s)
+            channel = self.runtime.dial(self.address, self.settings.peer_timeout_s)
         except Exception as error:
             return typed(error)
         with self.runtime.lock:
             if self.route is not route:
                 channel.close()
                 return self.error
-            entity = self.table.dialled(channel, self, route, first=first)
+            entity = self.entity_table.dialled(channel, self, route, first=first)
             self.entities[entity], started = None, self.runtime.now()
-        if (failure := self.table.run(entity)) is None:
+        if (failure := self.entity_table.run(entity)) is None:
             reach = max(1, int((self.runtime.now() - started) / 2 / _NEAR_S))  # two round trips
             self._reach = min(reach, _MAX_REACH if first else self._reach)
         return failure
@@ -181,7 +181,7 @@ class Outbound(Link):
             if self.route is not route:
                 return
             self._dialling -= 1
-            most = self.table.settings.connections * self._reach
+            most = self.settings.connections * self._reach
             waiting = [q for q in self._queues.values() if q.room(most) > 0]
             if error is not None and waiting:
                 waiting[-1].take().failed(error, broken=False)
@@ -191,13 +191,13 @@ class Outbound(Link):
         error = self._open(route, first=True) or self._open(route, first=False)
         with self.runtime.lock:
             if self.route is route and self._idle:
-                self.table.limit(entity := self._idle.pop())
-                self.table.start(entity, _FirstChoice(self, route))
+                self.entity_table.limit(entity := self._idle.pop())
+                self.entity_table.start(entity, _FirstChoice(self, route))
             elif self.route is route:
                 self.lose(error or LinkError(f"{self.address} closed the connection"))
 
     def heard(self, word: int, value: int) -> None:
-        if word == Word.ticket and (tell := self.tickets.pop(value, None)):
+        if word == Word.changed and (tell := self.watchers.pop(value, None)):
             tell()
         elif word == Word.bye:
             self._said_bye = True
@@ -207,7 +207,7 @@ class Outbound(Link):
 
     @property
     def awaits_news(self) -> bool:
-        return bool(self.tickets)
+        return bool(self.watchers)
 
     @property
     def running(self) -> int:
@@ -262,7 +262,7 @@ class Outbound(Link):
         super().end_life()
         waiting = [job for queue in self._queues.values() for job in queue.jobs]
         self._queues = _new_queues()
-        self.layouts, self.tickets, self._dialling, self._said_bye = {}, {}, 0, False
+        self.layouts, self.watchers, self._dialling, self._said_bye = {}, {}, 0, False
         self.runtime.for_each(waiting, lambda job: job.failed(error, broken=False))
         if route is not None:
             self.runtime.for_each(self.users, lambda user: user.link_lost(route, error))

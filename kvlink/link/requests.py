@@ -31,7 +31,7 @@ class Requests:
                     link.observer.refused(kind, key, describe.traceparent, error)
                     raise
             case wire.Ping():
-                return wire.Pong(link.table.identity)
+                return wire.Pong(link.entity_table.identity)
             case wire.Stat():
                 return wire.Stated(self.keys.info(request.key))
             case wire.Consume():
@@ -68,10 +68,10 @@ class Requests:
             key, regions = self.look_up(name, request)
             described = description(key, regions)
             if described.ready is not None:
-                self._watch(link, name, request.ticket)
+                self._watch(link, name, request.transfer)
             return described
         self.keys.check_name(name)
-        self._watch(link, name, request.ticket)
+        self._watch(link, name, request.transfer)
         last = self.keys.last_expected(name) if request.write else ()
         return wire.Described(last if len(last) == len(request.regions) else (), live=False)
 
@@ -89,15 +89,15 @@ class Requests:
             region.cache.require_tag(tag)
         return key, regions
 
-    def _watch(self, link: Inbound, name: str, ticket: int) -> None:
+    def _watch(self, link: Inbound, name: str, transfer: int) -> None:
         def tell() -> None:
-            link.watched.discard((name, ticket))
-            link.say(Word.ticket, ticket)
+            link.watched.discard((name, transfer))
+            link.say(Word.changed, transfer)
 
-        if len(link.watched) >= _MAX_WATCHED and (name, ticket) not in link.watched:
+        if len(link.watched) >= _MAX_WATCHED and (name, transfer) not in link.watched:
             raise BusyError(f"{_MAX_WATCHED} transfers of this link already wait for their keys")
-        link.watched.add((name, ticket))
-        self.keys.watch(name, (link, ticket), tell, link.runtime.now() + _WATCH_S)
+        link.watched.add((name, transfer))
+        self.keys.watch(name, (link, transfer), tell, link.runtime.now() + _WATCH_S)
 
 
 def description(key: Key, regions: list[LocalRegion]) -> wire.Described:

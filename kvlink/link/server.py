@@ -20,7 +20,7 @@ _MAX_ENTITIES = 1024  # of one link
 
 class Server:
     def __init__(self, links: LinkTable, requests: Requests) -> None:
-        self._links, self._entities, self._runtime = links, links.entities, links.entities.runtime
+        self._links, self._entities, self._runtime = links, links.entities, links.runtime
         self._requests, self._blocks = requests, Blocks(requests)
         self.strangers: dict[Entity, None] = {}
         self._link_of: dict[Entity, Inbound] = {}
@@ -30,7 +30,7 @@ class Server:
     def make_room(self) -> bool:
         """Whether another connection can be taken now."""
         if len(self.strangers) >= _MAX_STRANGERS:
-            due = self._runtime.now() + self._entities.settings.peer_timeout_s - _STRANGER_GRACE_S
+            due = self._runtime.now() + self._links.settings.peer_timeout_s - _STRANGER_GRACE_S
             for entity in [entity for entity in self.strangers if entity.deadline < due]:
                 entity.stop(BusyError("too many connections are in their handshake"))
         return len(self.strangers) < _MAX_STRANGERS
@@ -72,7 +72,7 @@ class Server:
         with self._runtime.lock:
             link = self._link_of[entity]
             if isinstance(request, wire.Choose):
-                self._runtime.after(self._entities.settings.peer_timeout_s, entity.route.end_trials)
+                self._runtime.after(self._links.settings.peer_timeout_s, entity.route.end_trials)
             elif not isinstance(request, wire.Borrow):
                 self.catch_up()
                 return self._requests.answer(link, request)

@@ -18,6 +18,7 @@ _LINKS_AT_FULL_RATE = 400  # more links beat more slowly, which bounds an idle d
 class LinkTable:
     def __init__(self, entities: EntityTable, paths: Paths, observer: Observer) -> None:
         self.entities, self.paths, self.observer = entities, paths, observer
+        self.settings, self.runtime = entities.settings, entities.runtime
         self.outbound: dict[str, Outbound] = {}
         self.inbound: dict[bytes, Inbound] = {}
         self.leaving: set[Link] = set()  # which have gone, and still hold something
@@ -26,7 +27,7 @@ class LinkTable:
         return iter([*self.outbound.values(), *self.inbound.values()])
 
     def require_room(self) -> None:
-        if len(self.outbound) + len(self.inbound) >= (most := self.entities.settings.max_links):
+        if len(self.outbound) + len(self.inbound) >= (most := self.settings.max_links):
             raise BusyError(f"the daemon is at max_links ({most})")
 
     def to(self, address: str, *, on_demand: bool) -> Outbound:
@@ -36,7 +37,7 @@ class LinkTable:
             if not on_demand:
                 raise LinkError(f"the link to {address} has been unlinked: link it again")
             self.require_room()
-            transport = self.entities.settings.transport
+            transport = self.settings.transport
             link = Outbound(self.entities, self.observer, self.paths, address, transport)
             self.outbound[address] = link
             link.gone.then(lambda: self._remove(self.outbound.pop(address)))
@@ -60,9 +61,9 @@ class LinkTable:
         return [link for link in self.inbound.values() if _canonical(link.address) == address]
 
     def tick(self) -> None:
-        runtime, links = self.entities.runtime, list(self)
+        runtime, links = self.runtime, list(self)
         crowd = max(1.0, len(links) / _LINKS_AT_FULL_RATE)
-        interval_s = self.entities.settings.peer_timeout_s / BEATS * crowd
+        interval_s = self.settings.peer_timeout_s / BEATS * crowd
         runtime.for_each(links, lambda link: link.tick(runtime.now(), interval_s))
         for entity in list(self.entities.working):
             self.entities.stop_if_late(entity, runtime.now())

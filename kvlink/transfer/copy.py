@@ -9,7 +9,7 @@ from kvlink.link.queue import Queue, QueuedJob
 from kvlink.link.table import LinkTable
 from kvlink.runtime.base import Runtime
 from kvlink.transfer.leg import Task
-from kvlink.transfer.operation import Stage
+from kvlink.transfer.operation import Phase
 from kvlink.transfer.transfer import Transfer
 from kvlink.wire import control
 
@@ -92,14 +92,14 @@ class Copy(Transfer):
         """Copy one stripe. Blocks."""
         index, move, _ = task
         with self.runtime.lock:
-            if self.stage is not Stage.running:
+            if self.phase is not Phase.running:
                 return
             self.pending += 1
             self.account.change(self.runtime.now(), queued=-1, moving=1)
         error = None
         try:
             source, target = self._sources[index].runs(move.src), self.ours[index].runs(move.dst)
-            self.table.paths.copy(source, target, self._check)
+            self.link_table.paths.copy(source, target, self._check)
         except Exception as raised:
             error = typed(raised)
         with self.runtime.lock:
@@ -117,7 +117,7 @@ class Copy(Transfer):
         self.advance()
 
     def _check(self) -> None:
-        if self.stage is not Stage.running:
+        if self.phase is not Phase.running:
             raise KVLinkError("the copy has ended")
 
     def finish(self, error: KVLinkError | None) -> None:

@@ -31,7 +31,6 @@ class Leg:
     def __init__(
         self, transfer: Operation[Any], account: Account, link: Outbound, question: Describe
     ) -> None:
-        """`question.ticket` is the transfer's id."""
         self.transfer, self.account, self.link, self.question = transfer, account, link, question
         self.route: Route | None = None  # the life of the link that answered; no other will do
         self.described: Described | None = None
@@ -93,7 +92,7 @@ class Leg:
                 link.layouts[int(question.regions[at].target), question.tags[at]] = extent.layout
             self.recall()
         elif described.live and described.ready is None:
-            link.tickets.pop(question.ticket, None)
+            link.watchers.pop(question.transfer, None)
         elif self._stale:
             self.ask(DescribeJob(self))
         elif link.heartbeat is not None:
@@ -112,7 +111,7 @@ class Leg:
                 if not now:
                     continue
                 move = move.of_layers(now)
-            if move.nbytes <= self.link.table.settings.small_bytes:
+            if move.nbytes <= self.link.settings.small_bytes:
                 self.stripes.append(Task(index, move))
                 continue
             memory = ours[index].cache.memory
@@ -123,13 +122,13 @@ class Leg:
         assert self.described is not None
         asked, serial, left_s = self.question, self.described.serial, self.transfer.left_s()
         where = asked.regions[index], index, serial, asked.tags[index], theirs
-        return Stripe(*where, asked.ticket, self.total_bytes, left_s, asked.traceparent)
+        return Stripe(*where, asked.transfer, self.total_bytes, left_s, asked.traceparent)
 
     def give_up(self) -> None:
         """Tell the peer, so that it stops our stripes and waits for no more."""
         if self.engaged and self.linked:
             self.engaged = False
-            self.link.say(Word.ended, self.question.ticket)
+            self.link.say(Word.ended, self.question.transfer)
 
 
 class LegJob(OperationJob):
@@ -153,7 +152,7 @@ class DescribeJob(LegJob):
         leg = self.leg
         leg.route = leg.route or route
         if leg.account.key is not None:
-            self.link.tickets[leg.question.ticket] = leg.changed
+            self.link.watchers[leg.question.transfer] = leg.changed
 
     def request(self, route: Route, channel: Channel) -> Message:
         return self.leg.question_now()

@@ -20,7 +20,7 @@ from kvlink.wire.peer import Done, Message
 R = TypeVar("R")
 
 
-class Stage(Enum):
+class Phase(Enum):
     running = auto()
     stopping = auto()  # its outcome is fixed, and is told once its jobs are over
     ended = auto()
@@ -32,7 +32,7 @@ class Operation(Generic[R]):
 
     def __init__(self, runtime: Runtime, timeout_s: float) -> None:
         self.runtime, self.timeout_s, self.started = runtime, timeout_s, runtime.now()
-        self.stage, self.ended = Stage.running, Signal()
+        self.phase, self.ended = Phase.running, Signal()
         self.links: list[Outbound] = []
         self.jobs: dict[OperationJob, None] = {}
         self.pending = 0  # other work that it cannot end before
@@ -50,7 +50,7 @@ class Operation(Generic[R]):
     def attempt(self, step: Callable[..., None], *arguments: Any) -> None:
         """Take a step, whose failure is the operation's."""
         try:
-            if self.stage is Stage.running:
+            if self.phase is Phase.running:
                 step(*arguments)
         except Exception as error:
             self.fail(typed(error))
@@ -79,12 +79,12 @@ class Operation(Generic[R]):
 
     def decide(self, outcome: R | KVLinkError) -> None:
         """The first outcome is final."""
-        if self.stage is Stage.running:
-            self.outcome, self.stage = outcome, Stage.stopping
+        if self.phase is Phase.running:
+            self.outcome, self.phase = outcome, Phase.stopping
         self.review()
 
     def cancel(self, error: KVLinkError) -> None:
-        if self.stage is Stage.running:
+        if self.phase is Phase.running:
             self.fail(error)
 
     def fail(self, error: KVLinkError) -> None:
@@ -97,12 +97,12 @@ class Operation(Generic[R]):
                 job.interrupt(job.channel, error)
 
     def review(self) -> None:
-        if self.stage is Stage.stopping:
+        if self.phase is Phase.stopping:
             self.runtime.lock.defer(self._end_if_quiet)
 
     def _end_if_quiet(self) -> None:
-        if self.stage is Stage.stopping and not self.busy():
-            self.stage = Stage.ended
+        if self.phase is Phase.stopping and not self.busy():
+            self.phase = Phase.ended
             self.runtime.timers.cancel(self._timer)
             self.finish(self.outcome if isinstance(self.outcome, KVLinkError) else None)
             self.ended.fire()
@@ -180,20 +180,20 @@ class Ask(Operation[R]):
     expects: type[Message] = Done
 
     def __init__(
-        self, table: LinkTable, timeout_s: float, peers: Sequence[PeerRef], request: Message
+        self, links: LinkTable, timeout_s: float, peers: Sequence[PeerRef], request: Message
     ) -> None:
-        super().__init__(table.entities.runtime, timeout_s)
-        self.table, self.request, self._peers = table, request, peers
+        super().__init__(links.runtime, timeout_s)
+        self.link_table, self.request, self._peers = links, request, peers
         self._answers: list[R | KVLinkError] = []
 
     def begin(self) -> None:
         for peer in self._peers:
-            self.use(self.table.to(peer.address, on_demand=peer.on_demand))
+            self.use(self.link_table.to(peer.address, on_demand=peer.on_demand))
         self.advance()
 
     def advance(self) -> None:
         for link in self.links:
-            most = link.table.settings.max_queued_transfers
+            most = link.settings.max_queued_transfers
             if len(link.users) - link.running > most:
                 text = f"the link to {link.address} has max_queued_transfers ({most}) requests"
                 self.answered(BusyError(text))
@@ -212,9 +212,9 @@ class Ask(Operation[R]):
 
 class Tell(Ask[None]):
     @classmethod
-    def on(cls, table: LinkTable, link: Outbound, request: Message, timeout_s: float) -> Self:
+    def on(cls, links: LinkTable, link: Outbound, request: Message, timeout_s: float) -> Self:
         """For an operation that already uses `link`, even while that is being unlinked."""
-        (tell := cls(table, timeout_s, (), request)).use(link)
+        (tell := cls(links, timeout_s, (), request)).use(link)
         return tell
 
     def result(self, job: RequestJob, reply: Any) -> None:

@@ -16,7 +16,7 @@ from kvlink.link.heartbeat import Word
 from kvlink.link.table import LinkTable
 from kvlink.runtime.channel import Channel
 from kvlink.transfer.leg import DescribeJob, Leg, Task
-from kvlink.transfer.operation import OperationJob, Stage, Tell
+from kvlink.transfer.operation import OperationJob, Phase, Tell
 from kvlink.transfer.transfer import StripeJob, Transfer
 from kvlink.transport import Route
 from kvlink.wire import control
@@ -89,11 +89,11 @@ class Pull(Transfer):
 
     def broke(self, leg: Leg, error: KVLinkError) -> None:
         """A source cuts its readers off when their key ends. Ask whether that is what happened."""
-        if self.stage is not Stage.running or not isinstance(error, LinkError):
+        if self.phase is not Phase.running or not isinstance(error, LinkError):
             return
         if self.account.key is None or leg.described is None or not leg.linked:
             return
-        ask = _Why.on(self.table, leg.link, leg.question_now(), _WHY_S)
+        ask = _Why.on(self.link_table, leg.link, leg.question_now(), _WHY_S)
 
         def answered() -> None:
             if isinstance(ask.outcome, NotFoundError | DeadlineError) and ask.left_s():
@@ -123,7 +123,7 @@ class FetchJob(DescribeJob):
         if channel.version < _FETCH_VERSION:
             return question
         into = tuple(region.extent for region in pull.ours)
-        return Fetch(question, into, pull.settings.small_bytes, question.ticket, pull.notice(0))
+        return Fetch(question, into, pull.settings.small_bytes, question.transfer, pull.notice(0))
 
     def runs(self, header: Message | None) -> Sequence[Runs]:
         assert isinstance(header, Fetched) and self.channel is not None
@@ -147,7 +147,7 @@ class FetchJob(DescribeJob):
         for task in self._tasks:
             pull.landed(leg, task.move, path)
         if pull.consume and leg.linked:
-            leg.link.say(Word.consumed, leg.question.ticket)
+            leg.link.say(Word.consumed, leg.question.transfer)
         pull.consume = False
         pull.complete()
 

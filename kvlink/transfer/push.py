@@ -100,7 +100,7 @@ class Push(Transfer):
         if not leg.linked or self.patience_s() <= 0:
             self._fenced_off()
             return
-        ask = Tell.on(self.table, leg.link, Fence(leg.question.ticket), self.patience_s())
+        ask = Tell.on(self.link_table, leg.link, Fence(leg.question.transfer), self.patience_s())
 
         def answered() -> None:
             if isinstance(ask.outcome, BusyError | LinkError):
@@ -124,7 +124,7 @@ class Push(Transfer):
         for leg in self.legs:
             if leg.described and leg.described.serial and leg.linked:
                 notice = Abandon(key, leg.described.serial, Refusal.of(error))
-                Tell.on(self.table, leg.link, notice, self.settings.peer_timeout_s).start()
+                Tell.on(self.link_table, leg.link, notice, self.settings.peer_timeout_s).start()
 
 
 class WriteJob(StripeJob):

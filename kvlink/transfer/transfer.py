@@ -14,7 +14,7 @@ from kvlink.errors import BusyError, InvalidRequestError, KVLinkError
 from kvlink.link.table import LinkTable
 from kvlink.runtime.channel import Channel
 from kvlink.transfer.leg import DescribeJob, Leg, LegJob, Task
-from kvlink.transfer.operation import Operation, Stage
+from kvlink.transfer.operation import Operation, Phase
 from kvlink.transport import Route
 from kvlink.types import MAX_BLOCKS, Region, TokenRange, TransferResult
 from kvlink.wire import control
@@ -27,13 +27,8 @@ class Transfer(Operation[TransferResult]):
     def __init__(
         self, links: LinkTable, caches: CacheManager, keys: Keys, call: control.Transfer
     ) -> None:
-        super().__init__(links.entities.runtime, call.timeout_s)
-        self.table, self.settings, self.caches, self.keys = (
-            links,
-            links.entities.settings,
-            caches,
-            keys,
-        )
+        super().__init__(links.runtime, call.timeout_s)
+        self.link_table, self.settings, self.caches, self.keys = links, links.settings, caches, keys
         self.what = f"the {self.kind}"
         self.account = Account(self.kind, self.started, traceparent=call.traceparent)
         self.gate, self.coverage = Gate(shut=call.gated), Coverage()
@@ -61,7 +56,7 @@ class Transfer(Operation[TransferResult]):
         name = theirs[0].target
         self.account.key = key = name if isinstance(name, str) else None
         for peer in peers:
-            self.use(self.table.to(peer.address, on_demand=peer.on_demand))
+            self.use(self.link_table.to(peer.address, on_demand=peer.on_demand))
         self.account.peers = [link.address for link in self.links]
         for region in theirs:
             if (region.target if isinstance(region.target, str) else None) != key:
@@ -79,7 +74,7 @@ class Transfer(Operation[TransferResult]):
                 raise BusyError(f"the link to {link.address} is at max_queued_transfers ({most})")
         tags, trace = tuple(region.cache.tag for region in self.ours), self.account.traceparent
         question = Describe(
-            tuple(theirs), tags, write, 0, self.table.entities.new_id(), 0.0, trace, wait
+            tuple(theirs), tags, write, 0, self.link_table.entities.new_id(), 0.0, trace, wait
         )
         for link in self.links:
             link.transfers += 1
@@ -125,7 +120,7 @@ class Transfer(Operation[TransferResult]):
         raise NotImplementedError
 
     def assign(self, leg: Leg, index: int, move: Move) -> None:
-        if leg.link.identity.incarnation == self.table.entities.identity.incarnation:
+        if leg.link.identity.incarnation == self.link_table.entities.identity.incarnation:
             named, ours = leg.question.regions[index], self.ours[index]
             if (key := self.account.key) is None:
                 theirs = by_id(self.caches, named)
@@ -164,7 +159,7 @@ class Transfer(Operation[TransferResult]):
         self.account.change(self.runtime.now())
 
     def link_lost(self, route: Route, error: KVLinkError) -> None:
-        for leg in self.legs if self.stage is Stage.running else ():
+        for leg in self.legs if self.phase is Phase.running else ():
             if leg.route is route and (not self.planned or leg.landed_bytes < leg.total_bytes):
                 self.fail(error)
 
@@ -182,10 +177,10 @@ class Transfer(Operation[TransferResult]):
         if error is not None:
             self._close_account()
         self.coverage.end(error)
-        self.table.observer.transfer_ended(self.account, error)
+        self.link_table.observer.transfer_ended(self.account, error)
         for leg in self.legs:
             leg.link.transfers -= 1
-            leg.link.tickets.pop(leg.question.ticket, None)
+            leg.link.watchers.pop(leg.question.transfer, None)
             if error is None:
                 leg.link.stats.add(leg.landed_bytes, self.account.seconds)
             else:

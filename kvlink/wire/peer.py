@@ -277,13 +277,13 @@ class Abandon(Message, frozen=True, tag=19):
 
 
 class Describe(Message, frozen=True, tag=20):
-    """Asks what regions hold. If the answer will change, `ticket` comes back as a word."""
+    """Asks what regions hold. If the answer will change, the word `changed` will say so."""
 
     regions: Annotated[tuple[Region, ...], Meta(min_length=1, max_length=MAX_REGIONS)]
     tags: tuple[str, ...]
     write: bool
     serial: Index  # 0: whichever life of the key is there
-    ticket: Size
+    transfer: Size
     timeout_s: Seconds
     traceparent: Traceparent = None
     wait: bool = False  # for a key that is not published yet

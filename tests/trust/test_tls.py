@@ -100,7 +100,7 @@ def test_a_config_files_paths_start_at_its_folder(tls, tmp_path):
     assert {name: getattr(settings, name) for name in tls} == copies
 
 
-def test_the_pulse_carries_tickets_and_goodbyes(fleet, tls):
+def test_the_heartbeat_carries_news_of_keys_and_goodbyes(fleet, tls):
     p, d = fleet.node(**tls), fleet.node(**tls)
     src, dst = kv.source(p), kv.poisoned(d)
     pushes = [p.push(d.address, src.region([at]), f"k{at}") for at in range(8)]

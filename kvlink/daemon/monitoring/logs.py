@@ -44,8 +44,8 @@ class BusyLinks:
     """Every `log_interval_s`, a line for each link that has had work."""
 
     def __init__(self, links: LinkTable) -> None:
-        self._links, self._runtime = links, links.entities.runtime
-        self._interval_s, self._at = links.entities.settings.log_interval_s, self._runtime.now()
+        self._links, self._runtime = links, links.runtime
+        self._interval_s, self._at = links.settings.log_interval_s, self._runtime.now()
         self._before = weakref.WeakKeyDictionary[Link, tuple[int, int, int, float]]()
         self._runtime.after(self._interval_s, self._report)
 
