@@ -115,7 +115,7 @@ from kvlink.daemon.core import Core
 def jam():
     sys.stdin.readline()
     (core,) = (found for found in gc.get_objects() if type(found) is Core)
-    with core.context.lock:
+    with core.runtime.lock:
         sys.stdin.readline()
 
 threading.Thread(target=jam, daemon=True).start()
