@@ -15,6 +15,7 @@ from kvlink.types import MAX_BLOCKS
 
 KIB, MIB = 1 << 10, 1 << 20
 FABRICS = ("nixl", "mooncake")
+TRANSPORTS = ("auto", "tcp", "local", *FABRICS)
 
 Role = Literal["prefill", "decode", "mixed"]
 ROLES: tuple[str, ...] = get_args(Role)
@@ -40,8 +41,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tls_key: str | None = None
     tls_ca: str | None = None
     checksum: bool = False  # either end of a link turns it on for both
-    transport: str = "auto"
     fabrics: str | None = None  # opened at the start, with commas; None: on demand, on loopback
+    transport: str = "auto"  # of links that are made on demand
+    devices: str | None = None  # opened at the start, with commas; others at their first cache
 
     metrics: str | None = None  # host:port of /metrics and /healthz
     events: str | None = None  # an endpoint, or "none"; None: beside an ipc:// control socket
@@ -70,8 +72,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return f"Settings({shown})"
 
 
+def listed(text: str) -> tuple[str, ...]:
+    return tuple(text.replace(",", " ").split())
+
+
 def fabrics_named(text: str) -> tuple[str, ...]:
-    names = tuple(text.replace(",", " ").split())
+    names = listed(text)
     if names == ("none",):
         return ()
     if not set(names) <= set(FABRICS):
@@ -108,6 +114,11 @@ def parse(values: Mapping[str, object], *, from_text: bool = False) -> Settings:
     if 0 < settings.log_interval_s < 0.01:
         raise InvalidRequestError("bad setting: log_interval_s is 0 for no lines, or at least 0.01")
     fabrics_named(settings.fabrics or "")
+    if settings.transport not in TRANSPORTS:
+        raise InvalidRequestError(
+            f"bad setting: transport is {settings.transport!r:.80}: "
+            f"use one of {', '.join(TRANSPORTS)}"
+        )
     if settings.secret is not None and not settings.secret.strip():
         raise InvalidRequestError("the secret is empty: give one, or leave it unset")
     return settings

@@ -16,7 +16,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # torch's idle threads spin, on t
 pytest.register_assert_rewrite("tests.support")
 
 from kvlink.settings import FABRICS  # noqa: E402
-from tests.support.devices import provide_npu  # noqa: E402
+from tests.support.devices import provide  # noqa: E402
 from tests.support.nodes import HOMES, Daemons, Fleet, Pair, links, until  # noqa: E402
 
 # With small_bytes=0 even a tiny transfer takes the path of a large one.
@@ -24,7 +24,7 @@ LARGE = {"small_bytes": 0, "stripes": 3}
 WAYS = {"tcp": ("tcp", LARGE), "local": ("local", LARGE), "small": ("local", {})}
 # Of the six cases of `any_pair`, the quick tests take each way once, and each home.
 QUICK_PAIRS = {("embedded", "tcp"), ("standalone", "local"), ("embedded", "small")}
-SLOW_TESTS = {"test_an_invariant_broken_on_purpose_is_caught", "test_kv_moves_on_an_npu"}
+SLOW_TESTS = {"test_an_invariant_broken_on_purpose_is_caught"}
 
 
 def pytest_addoption(parser):
@@ -35,8 +35,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # A shell's background job ignores SIGINT, and so would the processes to which tests send it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    if config.getoption("--device").startswith("npu"):
-        provide_npu()
+    provide(config.getoption("--device"))
     if config.getoption("--fabric"):
         config.pluginmanager.import_plugin("tests.fabrics.plugin")
 
@@ -117,10 +116,14 @@ def make_pair(fleet, daemons, home, device, request):
 
     def make(way="tcp", **more):
         transport, settings = WAYS[way]
+        if device != "cpu":  # chunks of 1 MiB, so that a large transfer has several
+            settings = settings | {"max_staging_bytes": 32 << 20}
         ends = [settings | more | {"name": role[0], "role": role} for role in ("prefill", "decode")]
         served = [daemons.get(**end) for end in ends if home == "standalone"]
         p, d = map(fleet.connect, served) if served else (fleet.node(**end) for end in ends)
         path = "socket" if way != "local" else "mapped" if served else "readv"
+        if way == "local" and device != "cpu":
+            path = "device_ipc"
         if way == "local" and (fabric := request.config.getoption("--fabric")):
             transport = path = fabric
         pairs.append(Pair(p, d, transport, path, device, served))

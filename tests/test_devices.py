@@ -11,23 +11,17 @@ import kvlink
 from tests.support.kv import PAGED
 from tests.support.nodes import ROOT
 
-QUICK = "block_table and tcp and pull or smallest_staging or engine_has_queued or asleep"
+QUICK = "block_table and embedded and pull"
 
 
-def run_on_npu(*arguments):
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--device", "npu"]
+def run_on(device, *arguments):
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--device", device]
     done = subprocess.run([*command, *arguments], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_kv_moves_on_an_npu():
-    run_on_npu("tests/transport", "-k", QUICK)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(1200)
-def test_the_transport_contract_holds_on_an_npu():
-    run_on_npu("tests/transport", "--ignore", "tests/transport/test_paths.py")
+    run_on("npu", "tests/transport/test_contract.py", "-k", QUICK)
 
 
 @pytest.mark.parametrize("device", ["meta", "cuda:99"])

@@ -61,6 +61,13 @@ class Move(NamedTuple):
             moves.append(Move(self.peer, src, dst, layer_bytes, self.grain))
         return moves
 
+    def pieces(self, max_bytes: int) -> list["Move"]:
+        """Moves of at most `max_bytes`, or else of one grain of one layer, in the layers' order."""
+        layers, grains = len(self.src.layers), -(-self.src.tokens // self.grain)
+        shares = _shares(layers, -(-layers // max(1, max_bytes // self.layer_bytes)))
+        cuts = -(-grains // max(1, max_bytes // (self.layer_bytes // grains)))
+        return [piece for a, b in shares for piece in self.of_layers(range(a, b)).split(cuts)]
+
 
 def _shares(total: int, count: int) -> list[TokenRange]:
     count = min(count, total)

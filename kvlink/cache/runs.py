@@ -6,13 +6,13 @@ share a block on both sides. Within a plane, boxes of the same shape go together
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from kvlink.cache import layout as layouts
-from kvlink.cache.memory import Memory
+from kvlink.cache.memory import Addresses, Memory
 from kvlink.errors import InvalidRequestError
 from kvlink.types import MAX_BLOCKS, Ints
 from kvlink.wire.peer import Layout, Slice
@@ -95,10 +95,19 @@ class Runs(NamedTuple):
     def mean_run(self) -> int:
         return self.nbytes // (self.layer_runs * len(self.entries))
 
+    @property
+    def mean_merged_run(self) -> int:
+        """With adjacent boxes as one run."""
+        runs = sum(
+            len(_merged(offsets, box.run)[0] if len(box.starts) == 1 else offsets) * len(box.starts)
+            for _, offsets, box in self.boxes
+        )
+        return self.nbytes // (runs * len(self.entries))
+
     def vectors(self) -> Iterator[Ints]:
         """The stream as arrays of (address, length), with adjacent runs merged."""
         if self.layer_runs > _BATCH_RUNS:
-            for batch in self.batches(1 << 62):
+            for batch in self.batches():
                 starts, lengths = _merged(batch.offsets, batch.run)
                 yield np.stack([starts + self.bases[batch.entry, batch.tensor], lengths], axis=1)
             return
@@ -114,24 +123,30 @@ class Runs(NamedTuple):
                 at += len(starts)
             yield vectors.reshape(-1, 2)
 
-    def batches(self, max_bytes: int) -> Iterator[Batch]:
-        """The stream in batches of at most `max_bytes`. Longer runs are cut."""
+    def batches(self) -> Iterator[Batch]:
+        """The stream in batches."""
         for entry in self.entries.tolist():
             for tensor, offsets, box in self.boxes:
-                run, most = box.run, min(_BATCH_RUNS, max(1, max_bytes // box.run))
-                step = max(1, most // len(box.starts))
+                step = max(1, _BATCH_RUNS // len(box.starts))
                 for first in range(0, len(offsets), step):
                     starts = _starts(offsets[first : first + step], box)
-                    for at in range(0, len(starts), most):
-                        some = starts[at : at + most]
-                        if run <= max_bytes:
-                            yield Batch(entry, tensor, some, run)
-                            continue
-                        for done in range(0, run, max_bytes):
-                            yield Batch(entry, tensor, some + done, min(max_bytes, run - done))
+                    for at in range(0, len(starts), _BATCH_RUNS):
+                        yield Batch(entry, tensor, starts[at : at + _BATCH_RUNS], box.run)
+
+    def packed(self, address: int, device: str = "cpu") -> "Runs":
+        """The same stream, lying end to end from `address`."""
+        boxes, at = [], 0
+        for _, offsets, box in self.boxes:
+            strides = tuple(math.prod(box.shape[axis + 1 :]) for axis in range(len(box.shape)))
+            dense = Box(box.shape, strides, box.nbytes, np.zeros(1, np.int64))
+            boxes.append(Boxes(0, at + np.arange(len(offsets)) * dense.run, dense))
+            at += len(offsets) * dense.run
+        entries = np.arange(len(self.entries))
+        memory, runs = Addresses(address + entries[:, None] * at, device), _count_runs(boxes)
+        return self._replace(memory=memory, entries=entries, boxes=tuple(boxes), layer_runs=runs)
 
     def in_step_with(self, other: "Runs") -> "Runs":
-        """The same bytes in runs no longer than `other`'s, so that both give the same batches."""
+        """The same bytes in runs no longer than `other`'s, so that both have the same runs."""
         boxes = tuple(
             ours._replace(box=Box.of(ours.box.shape, ours.box.strides, theirs.box.run))
             if ours.box.run > theirs.box.run
@@ -141,7 +156,29 @@ class Runs(NamedTuple):
         return self._replace(boxes=boxes, layer_runs=_count_runs(boxes))
 
 
-def _count_runs(boxes: tuple[Boxes, ...]) -> int:
+class Pieces:
+    """A stream's batches, a chunk at a time."""
+
+    def __init__(self, runs: Runs) -> None:
+        self._batches, self._left = runs.batches(), list[Batch]()
+
+    def take(self, nbytes: int) -> Iterator[Batch]:
+        """The next `nbytes`. A run that straddles their end is cut."""
+        while nbytes:
+            batch = self._left.pop() if self._left else next(self._batches)
+            entry, tensor, offsets, run = batch
+            count = max(1, nbytes // run)
+            if count < len(offsets):
+                self._left.append(Batch(entry, tensor, offsets[count:], run))
+                batch = Batch(entry, tensor, offsets[:count], run)
+            if run > nbytes:
+                self._left.append(Batch(entry, tensor, batch.offsets + nbytes, run - nbytes))
+                batch = batch._replace(run=nbytes)
+            nbytes -= batch.run * len(batch.offsets)
+            yield batch
+
+
+def _count_runs(boxes: Sequence[Boxes]) -> int:
     return sum(len(group.offsets) * len(group.box.starts) for group in boxes)
 
 

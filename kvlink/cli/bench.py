@@ -23,7 +23,7 @@ from kvlink.cli import show
 from kvlink.cli.demo_processes import child, workspace
 from kvlink.cli.options import Config, Json
 from kvlink.client.cache import Cache
-from kvlink.client.client import Client
+from kvlink.client.client import Client, connect
 from kvlink.client.embedded import Embedded
 from kvlink.daemon.config import load
 from kvlink.errors import InvalidRequestError, KVLinkError, printable
@@ -60,7 +60,11 @@ def bench(
     dtype: Annotated[str, typer.Option(help=f"{', '.join(_ITEMSIZES)}.")] = "bfloat16",
     block_size: Annotated[int, _count("Tokens in a block.")] = 16,
     tokens: Annotated[int, _count("Tokens in a request, rounded up to whole blocks.")] = 2048,
-    transport: Annotated[str, typer.Option(help="auto, tcp or local.")] = "auto",
+    transport: Annotated[str, typer.Option(help="auto, tcp, local, nixl or mooncake.")] = "auto",
+    device: Annotated[
+        str,
+        typer.Option(help="Where the blocks land, and with no ADDRESS start: cpu, cuda or npu."),
+    ] = "cpu",
     repeats: Annotated[int, _count("Timed requests, after the first.")] = 10,
     config: Config = None,
     json: Json = False,
@@ -75,33 +79,37 @@ def bench(
     layout = layouts.describe([form], layers, _AXES, None, None)
     settings = replace(load(config), listen="127.0.0.1:0", advertise=None, peers=())
     settings = replace(settings, control=None, control_group=None, max_bench_bytes=0)
-    settings = replace(settings, metrics=None, events=None)
+    settings = replace(settings, metrics=None, events=None, devices=None)
     if blocks > settings.max_region_blocks:
         raise InvalidRequestError(
             f"a request of {blocks} blocks is over max_region_blocks ({settings.max_region_blocks})"
         )
     with contextlib.ExitStack() as stack:
+        control = None
         if address is None:
             secret = secrets.token_hex(32)
             settings = replace(settings, secret=secret, tls_cert=None, tls_key=None, tls_ca=None)
-            address = stack.enter_context(_own_daemon(secret, pack(layout)[1]))
+            address, control = stack.enter_context(_own_daemon(secret, pack(layout)[1]))
         progress = stack.enter_context(_progress())
         task = progress.add_task("preparing", total=repeats + 1)
         home = Embedded(settings)
         node = stack.enter_context(Client(home))
         peer = node.link(address, transport=transport)
-        borrow = calls.Borrow(calls.PeerRef(peer.address, False), layout, lending.FILL_S)
-        source: int = home.call(borrow, lending.FILL_S)
+        if device == "cpu" or control is None:
+            borrow = calls.Borrow(calls.PeerRef(peer.address, False), layout, lending.FILL_S)
+            source, source_device = home.call(borrow, lending.FILL_S), "cpu"
+        else:
+            owner = stack.enter_context(connect(control))
+            source, source_device = _filled(_allocate(owner, layout, device), layout).id, device
 
-        import torch  # only now, so that other commands and a refusal are quick
-
-        cache = node.allocate(layers, shape, getattr(torch, dtype), axes=_AXES, tag=lending.TAG)
+        cache = _allocate(node, layout, device)
         rng, seconds, paths = np.random.default_rng(0), [], set[str]()
         for request in range(repeats + 1):
             theirs, ours = (rng.permutation(layout.blocks)[:blocks] for _ in range(2))
             if request == repeats:  # the one that is checked
                 for tensor in cache.tensors:
-                    tensor.view(torch.uint8).numpy().fill(0)
+                    _bytes(tensor).zero_()
+                _bytes(tensor)[0, 0].cpu()  # which waits for the device
             regions = Region(source, theirs), cache.region(ours)
             started = time.perf_counter()
             result = node.pull(peer, *regions, timeout_s=lending.LIFE_S).result()
@@ -110,6 +118,7 @@ def bench(
             progress.update(task, advance=1, description="pulling", refresh=True)
         progress.update(task, description="checking", refresh=True)
         _check(cache, layout, theirs, ours)
+        why = node.check(peer).why
     median = statistics.median(seconds[1:])
     report = {
         "address": peer.address,
@@ -130,6 +139,9 @@ def bench(
         "slowest_seconds": max(seconds[1:]),
         "transport": result.transport,
         "paths": sorted(paths),
+        "source_device": source_device,
+        "device": device,
+        "why": why,
     }
     show.result(report, _shown(report), json=json)
 
@@ -141,13 +153,38 @@ def _chosen(flag: str, name: str, choices: dict[str, T]) -> T:
 
 
 @contextlib.contextmanager
-def _own_daemon(secret: str, nbytes: int) -> Iterator[str]:
+def _own_daemon(secret: str, nbytes: int) -> Iterator[tuple[str, str]]:
+    """Its address and its control endpoint."""
     with workspace() as folder:
         config = folder / "kvlink.toml"
         config.write_text(f'secret = "{secret}"\nname = "bench"\nmax_bench_bytes = {nbytes}\n')
-        where = ["--config", str(config), "--control", f"ipc://{folder / 'control'}"]
+        control = f"ipc://{folder / 'control'}"
+        where = ["--config", str(config), "--control", control]
         with child("bench daemon", "kvlink", "serve", "--json", *where) as daemon:
-            yield msgspec.json.decode(daemon.answer())["address"]
+            yield msgspec.json.decode(daemon.answer())["address"], control
+
+
+def _allocate(node: Client, layout: Layout, device: str) -> Cache:
+    import torch  # only now, so that other commands and a refusal are quick
+
+    layers, (part,) = len(layout.layer_ids), layout.parts
+    dtype = getattr(torch, part.dtype)
+    return node.allocate(layers, part.shape, dtype, axes=_AXES, tag=lending.TAG, device=device)
+
+
+def _bytes(tensor: Any) -> Any:
+    import torch
+
+    return tensor.view(torch.uint8)
+
+
+def _filled(cache: Cache, layout: Layout) -> Cache:
+    """As a scratch cache is."""
+    import torch
+
+    for tensor, start in zip(cache.tensors, pack(layout)[0][:, 0].tolist(), strict=True):
+        _bytes(tensor).view(-1).copy_(torch.from_numpy(scratch.content(start, tensor.nbytes)))
+    return cache
 
 
 def _progress() -> Progress:
@@ -164,10 +201,8 @@ def _progress() -> Progress:
 
 def _check(cache: Cache, layout: Layout, theirs: Ints, ours: Ints) -> None:
     """Our blocks hold the scratch cache's, and the others are still zero."""
-    import torch
-
     for layer, start in enumerate(pack(layout)[0][:, 0].tolist()):
-        found = cache.tensors[layer].view(torch.uint8).numpy().reshape(2, layout.blocks, -1)
+        found = _bytes(cache.tensors[layer]).cpu().numpy().reshape(2, layout.blocks, -1)
         expected = np.zeros_like(found)
         expected[:, ours] = scratch.content(start, found.size).reshape(found.shape)[:, theirs]
         if wrong := np.count_nonzero(found != expected):
@@ -188,4 +223,8 @@ def _shown(report: show.Data) -> Group:
         "time": f"{median}, the median of {report['repeats']} (slowest {slowest}, first {first})",
         "check": "every byte of the last request is right",
     }
+    if report["device"] != "cpu":
+        rows["devices"] = "; ".join(
+            filter(None, ["{source_device} to {device}".format_map(report), report["why"]])
+        )
     return Group(*(Text.assemble((f"{k:11}", "bold"), printable(v)) for k, v in rows.items()))

@@ -39,6 +39,10 @@ def demo(
         int, typer.Option(metavar="N", min=1, help="How many tokens to generate.")
     ] = 20,
     transport: Annotated[str, typer.Option(help="auto, tcp, local, nixl or mooncake.")] = "auto",
+    device: Annotated[
+        str,
+        typer.Option(help="Where the model and its KV lie: cpu, cuda, npu, or one such as cuda:1."),
+    ] = "cpu",
     json: Json = False,
 ) -> None:
     """Prefill a prompt in one process, decode it in another, and check the tokens."""
@@ -57,6 +61,7 @@ def demo(
             model=model,
             prompt=prompt,
             max_new_tokens=max_new_tokens,
+            device=device,
         )
         # The prefill process is gone before the decoder starts: its daemon holds the KV.
         prefilled = _work(job, folder, Prefilled)
@@ -73,6 +78,8 @@ def demo(
         "seconds": decoded.transfer.seconds,
         "transport": decoded.transfer.transport,
         "paths": decoded.transfer.paths,
+        "device": device,
+        "why": decoded.why,
     }
     show.result(report, _shown(report), json=json)
     if not report["matches"]:
@@ -128,6 +135,10 @@ def _shown(report: show.Data) -> Group:
         "transport": f"{report['transport']} ({', '.join(report['paths'])})",
         "check": f"{len(report['token_ids'])} new tokens, {verdict} one-process generation",
     }
+    if report["device"] != "cpu":
+        rows = {"device": report["device"], **rows} | (
+            {"why": report["why"]} if report["why"] else {}
+        )
     lines = (
         Text.assemble((f"{'' if index else name:11}", "bold"), printable(line))
         for name, value in rows.items()

@@ -14,6 +14,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     model: str
     prompt: str
     max_new_tokens: int
+    device: str  # of the model and its KV
 
 
 class Prefilled(msgspec.Struct, frozen=True):
@@ -26,3 +27,4 @@ class Decoded(msgspec.Struct, frozen=True):
     text: str
     computed_tokens: int  # counted at the model's input
     transfer: TransferResult
+    why: str  # the KV went no faster way

@@ -11,6 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import kvlink
+from kvlink.cache.memory.device import resolve
 from kvlink.cli.demo_job import Decoded, Job, Prefilled
 from kvlink.engines.transformers import prefill, pull
 
@@ -26,7 +27,7 @@ def _prefill(job: Job) -> Prefilled:
         input_ids, attention_mask=mask, max_new_tokens=job.max_new_tokens, **_GREEDY
     )
     with kvlink.connect(job.control) as node:
-        prefill(node, _KEY, model, input_ids, ttl_s=_TTL_S, **_GREEDY)
+        prefill(node, _KEY, model, input_ids, ttl_s=_TTL_S, device=model.device, **_GREEDY)
     tokens = input_ids.shape[1]
     return Prefilled(tokens, whole[0, tokens:].tolist())
 
@@ -38,16 +39,18 @@ def _decode(job: Job) -> Decoded:
         lambda _, arguments: computed.append(arguments[0].numel())
     )
     with kvlink.connect(job.control) as node:
-        handover = pull(node, job.source, _KEY, model, input_ids)
+        handover = pull(node, job.source, _KEY, model, input_ids, device=model.device)
+        why = node.check(job.source).why
     whole = handover.inputs["input_ids"]
     if job.max_new_tokens > 1 and not handover.finished:
         whole = model.generate(**handover.inputs, max_new_tokens=job.max_new_tokens - 1, **_GREEDY)
     token_ids = whole[0, input_ids.shape[1] :].tolist()
-    return Decoded(token_ids, tokenizer.decode(token_ids), sum(computed), handover.transfer)
+    return Decoded(token_ids, tokenizer.decode(token_ids), sum(computed), handover.transfer, why)
 
 
 def _load(job: Job) -> tuple[Any, Any, torch.Tensor]:
-    """The model, its tokenizer and the prompt's ids. A bad prompt loads no weights."""
+    """The model, its tokenizer and the prompt's ids. A bad prompt or device loads no weights."""
+    device = resolve(job.device)
     with _loading(job.model):
         config = AutoConfig.from_pretrained(job.model, trust_remote_code=False)
         tokenizer: Any = AutoTokenizer.from_pretrained(job.model, trust_remote_code=False)
@@ -62,8 +65,8 @@ def _load(job: Job) -> tuple[Any, Any, torch.Tensor]:
             f"(--max-new-tokens) are over the {limit} that {job.model} takes"
         )
     with _loading(job.model):
-        model = AutoModelForCausalLM.from_pretrained(job.model, trust_remote_code=False)
-    return model, tokenizer, input_ids
+        model: Any = AutoModelForCausalLM.from_pretrained(job.model, trust_remote_code=False)
+    return model.to(device), tokenizer, input_ids.to(device)
 
 
 @contextlib.contextmanager

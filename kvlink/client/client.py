@@ -107,10 +107,9 @@ class Client:
             raise InvalidRequestError(
                 "this client is not on its daemon's host, so it maps no cache"
             )
-        device = devices.resolve(device)
-        call = control.Allocate(
-            layout, arguments.text("tag", tag), device, not self._daemon.embedded
-        )
+        device, export = devices.resolve(device), not self._daemon.embedded
+        uuid = devices.accelerator(device).uuid if export and device != "cpu" else ""
+        call = control.Allocate(layout, arguments.text("tag", tag), device, export, uuid)
         allocated = self._daemon.call(call, _ALLOCATE_S)
         cache = Cache(self._daemon, allocated.cache_id, [], tag, self._caches)
         try:

@@ -1,17 +1,20 @@
 """Waiting for device events, so that the daemon touches a cache only after the engine's stream."""
 
 import logging
+import queue
 import threading
-import time
+import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kvlink.client.handle import Handle
-from kvlink.errors import InvalidRequestError
+from kvlink.errors import CapacityError, InvalidRequestError
 
 log = logging.getLogger("kvlink")
 
-_POLL_S = 0.0002
+# Each look takes the GIL from the engine, so a long wait is looked at less often.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0001, 0.001
+_IDLE_S = 1.0  # after which the thread ends
 
 
 class DeviceEvent(Protocol):
@@ -20,61 +23,121 @@ class DeviceEvent(Protocol):
     def query(self) -> bool: ...
 
 
-_Waiter = tuple[list[DeviceEvent], Handle[Any], Callable[[], None]]
+class _Seen:
+    """What the polling thread has seen of an event. Any thread may ask it, or drop it."""
+
+    outcome: bool | Exception = False
+
+    def query(self) -> bool:
+        if isinstance(self.outcome, Exception):
+            raise self.outcome
+        return self.outcome
+
+
+class _Watch(NamedTuple):
+    event: DeviceEvent
+    seen: "weakref.ref[_Seen]"
+
+    def over(self) -> bool:
+        seen = self.seen()
+        try:
+            _enter(str(getattr(self.event, "device", "")))
+            outcome: bool | Exception = seen is None or bool(self.event.query())
+        except Exception as error:
+            outcome = error.with_traceback(None)
+        if seen is not None:
+            seen.outcome = outcome
+        return outcome is not False
+
+
+class _Waiter(NamedTuple):
+    events: list[DeviceEvent]
+    handle: Handle[Any]
+    then: Callable[[], None]
+
+    def over(self) -> bool:
+        try:
+            if not self.handle.done():
+                if not all(event.query() for event in self.events):
+                    return False
+                self.then()
+        except Exception:
+            log.exception("a device event failed, so its transfer is cancelled")
+            self.handle.cancel()
+        return True
 
 
 class Readiness:
-    """Polls on one thread while anything waits: an event that never passes blocks no other."""
+    """Polls on one thread while anything waits: an event that never passes blocks no other.
+
+    Only that thread asks a device's event or destroys it, after it has set the event's device.
+    Both would otherwise open a context on device 0.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._new: list[_Waiter] | None = None  # a list while the thread runs
+        self._lock, self._new = threading.Lock(), queue.SimpleQueue[_Watch | _Waiter]()
+        self._thread: threading.Thread | None = None
 
     def events(self, devices: Iterable[str], ready: DeviceEvent | None) -> list[DeviceEvent]:
         """`ready`, or else whatever is queued so far on each device's current stream."""
-        if ready is not None:
-            if not callable(getattr(ready, "query", None)):
-                raise InvalidRequestError(f"ready must be a device event, not {ready!r:.80}")
-            return [ready]
-        return [_mark(device) for device in devices]
+        if ready is None:
+            return [self._watch(_mark(device)) for device in devices]
+        if not callable(getattr(ready, "query", None)):
+            raise InvalidRequestError(f"ready must be a device event, not {ready!r:.80}")
+        return [self._watch(ready)]
 
     def after(
         self, events: Iterable[DeviceEvent], handle: Handle[Any], then: Callable[[], None]
     ) -> None:
-        if not (pending := list(events)):
+        if pending := list(events):
+            self._add(_Waiter(pending, handle, then))
+        else:
             then()
-            return
+
+    def _watch(self, event: DeviceEvent) -> _Seen:
+        self._add(_Watch(event, weakref.ref(seen := _Seen())))
+        return seen
+
+    def _add(self, work: _Watch | _Waiter) -> None:
         with self._lock:
-            if self._new is None:
-                self._new = []
-                threading.Thread(target=self._poll, name="kvlink-ready", daemon=True).start()
-            self._new.append((pending, handle, then))
+            if self._thread is None:
+                thread = threading.Thread(target=self._poll, name="kvlink-ready", daemon=True)
+                try:
+                    thread.start()
+                except RuntimeError as error:
+                    raise CapacityError(f"cannot wait for the device: {error}") from None
+                self._thread = thread  # if an interrupt skips this, two threads poll for a while
+            self._new.put(work)
 
     def _poll(self) -> None:
-        waiting: list[_Waiter] = []
+        waiting: list[_Watch | _Waiter] = []
+        pause_s = _FIRST_PAUSE_S
         while True:
+            try:
+                waiting.append(self._new.get(timeout=pause_s if waiting else _IDLE_S))
+                pause_s = _FIRST_PAUSE_S
+                while True:
+                    waiting.append(self._new.get_nowait())
+            except queue.Empty:
+                pause_s = min(1.5 * pause_s, _LONGEST_PAUSE_S)
             with self._lock:
-                waiting += self._new or ()
-                self._new = [] if waiting else None
-            if not waiting:
-                return
-            if waiting := [waiter for waiter in waiting if not _over(*waiter)]:
-                time.sleep(_POLL_S)
+                if not waiting and self._new.empty():
+                    self._thread = None
+                    return
+            waiting = [work for work in waiting if not work.over()]
 
 
-def _over(events: list[DeviceEvent], handle: Handle[Any], then: Callable[[], None]) -> bool:
-    try:
-        if not handle.done():
-            if not all(event.query() for event in events):
-                return False
-            then()
-    except Exception:
-        log.exception("a device event failed, so its transfer is cancelled")
-        handle.cancel()
-    return True
+def _enter(device: str) -> None:
+    if ":" in device:  # which the host lacks, and so does an event that was never recorded
+        from kvlink.cache.memory.device import accelerator  # which imports torch
+
+        accelerator(device).enter()
 
 
 def _mark(device: str) -> DeviceEvent:
-    import torch
+    from kvlink.cache.memory.device import accelerator
 
-    return torch.accelerator.current_stream(device).record_event()
+    ours = accelerator(device)
+    with ours.visit():
+        event: DeviceEvent = ours.module.current_stream(ours.index).record_event(ours.event())
+    return event

@@ -59,9 +59,7 @@ def survey(entries: Sequence[Entry]) -> tuple[list[Form], Memory]:
     places = {tensor.device for layer in layers for tensor in layer}
     if len(names := {devices.resolve(place) for place in places}) != 1:
         raise InvalidRequestError(f"a cache's tensors lie on one device, not on {sorted(names)}")
-    if (device := names.pop()) == "cpu":
-        return forms, devices.TensorMemory(layers)
-    return forms, devices.RegisteredDeviceMemory(layers, device)
+    return forms, devices.TensorMemory(layers, names.pop())
 
 
 def over(whole: Mapped | torch.Tensor, layout: Layout, dtype: torch.dtype) -> list[torch.Tensor]:

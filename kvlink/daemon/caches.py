@@ -86,9 +86,9 @@ class AddCache(_OffTheLock[control.Allocated]):
 def _allocate(cache_id: int, nbytes: int, call: control.Allocate) -> Allocation:
     if call.device == "cpu":
         return Segment(f"kvlink-{cache_id}", nbytes)
-    from kvlink.cache.memory.device import DeviceAllocation  # only now, as it imports torch
+    from kvlink.cache.memory.device import DeviceAllocation, resolve  # which imports torch
 
-    return DeviceAllocation(nbytes, call.device, shared=call.export)
+    return DeviceAllocation(nbytes, resolve(call.device, call.uuid), shared=call.export)
 
 
 def _view(parent: Cache, call: control.Alias) -> Memory:

@@ -25,6 +25,7 @@ from kvlink.errors import (
     KVLinkError,
 )
 from kvlink.runtime.pipes import Pipe, Sender, packets, unpacked
+from kvlink.runtime.sockets import credentials
 from kvlink.wire import control
 from kvlink.wire.peer import Refusal
 
@@ -81,6 +82,10 @@ class _Client:
         if not isinstance(outcome, control.Allocated) or (allocation := outcome.memory) is None:
             return self.sender.send(_encoded(id, outcome))
         if not isinstance(allocation, Segment):
+            from kvlink.cache.memory import reclaim  # which imports torch
+
+            if self.local is not None:
+                reclaim.after_exit(credentials(self.local.socket)[0], allocation)
             shared = control.Allocated(outcome.cache_id, None, allocation.exported)
             return self.sender.send(_encoded(id, shared))
         body, fds = _encoded(id, control.Allocated(outcome.cache_id)), (allocation.fd,)

@@ -9,6 +9,7 @@ The prompt's whole KV moves, with the first new token, so the decoder never comp
 Each layer can be pulled as soon as it is computed. With a pool, only what the decoder lacks moves.
 """
 
+import functools
 import hashlib
 import inspect
 import time
@@ -69,13 +70,15 @@ def prefill(
     input_ids: torch.Tensor,
     *,
     ttl_s: float = 30,
+    device: str | torch.device = "cpu",
     **options: Any,
 ) -> Handle[str]:
     """Compute a prompt of shape [1, tokens], publish it under `key`, and return the lease.
 
     The key appears with the first layer's KV, and each layer can be pulled once it is computed.
     `model.generate` chooses the first new token, and is given `options`. The memory goes when the
-    key is pulled, released or expired; `ttl_s` counts from the end of the forward pass.
+    key is pulled, released or expired; `ttl_s` counts from the end of the forward pass. The KV
+    waits on `device`: name the model's own to keep it off the host.
     """
     check_model(model)
     check_prompt(model, input_ids)
@@ -85,7 +88,7 @@ def prefill(
         "return_dict_in_generate": False,
     }
     with ExitStack() as stack:
-        publisher = _Publisher(node, key, model, input_ids, ttl_s, stack)
+        publisher = _Publisher(node, key, model, input_ids, ttl_s, device, stack)
         inputs = _generate_inputs(input_ids.to(model.device), _Watched(publisher.computed))
         try:
             sequences = model.generate(**(options | one_step | inputs))  # type: ignore[operator]
@@ -106,12 +109,14 @@ def pull(
     wait: bool = False,
     pool: BlockPool | None = None,
     salt: str = "",
+    device: str | torch.device = "cpu",
 ) -> Handover:
     """Take what `prefill` published at `peer` under `key`, which consumes the key.
 
     A key that holds another prompt, or another model's KV, is refused and stays published. With
     `wait`, a key that is not there yet has `timeout_s` to appear. With a `pool` from `make_pool`,
     the tokens that it holds under `salt` do not move, and those that do move stay in it.
+    Without one, the KV lands on `device`.
     """
     check_model(model)
     check_prompt(model, input_ids)
@@ -129,7 +134,9 @@ def pull(
     with ExitStack() as stack:
         if pool is None:
             layers, held = len(layout["layers"]), None
-            kv = node.allocate(layers, layout["shape"], dtype, axes=_AXES, tag=tags[0])
+            kv = node.allocate(
+                layers, layout["shape"], dtype, axes=_AXES, tag=tags[0], device=device
+            )
             stack.callback(kv.free)
         else:
             kv, held = pool.cache, stack.enter_context(pool.reserve(input_ids[0], salt=salt))
@@ -157,7 +164,14 @@ def pull(
     )
 
 
-def make_pool(node: Client, model: PreTrainedModel, blocks: int, block_size: int = 16) -> BlockPool:
+def make_pool(
+    node: Client,
+    model: PreTrainedModel,
+    blocks: int,
+    block_size: int = 16,
+    *,
+    device: str | torch.device = "cpu",
+) -> BlockPool:
     """A decoder's pool, over a new cache for this model's KV. `pool.cache.free()` ends it."""
     check_model(model)
     rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
@@ -173,7 +187,8 @@ def make_pool(node: Client, model: PreTrainedModel, blocks: int, block_size: int
     first: Any = probe.layers[0]
     keys = first.keys
     shape, tag = (2, blocks, keys.shape[1], block_size, keys.shape[3]), _model_tag(model)
-    return BlockPool(node, node.allocate(len(probe.layers), shape, keys.dtype, axes=_AXES, tag=tag))
+    cache = node.allocate(len(probe.layers), shape, keys.dtype, axes=_AXES, tag=tag, device=device)
+    return BlockPool(node, cache)
 
 
 def store(
@@ -206,9 +221,9 @@ def store(
             if dropped > held.cached:  # a sliding window has lost some of what the pool lacks
                 return
             span = slice(held.cached - dropped, stop - dropped)
-            kv = torch.stack([layer.keys[0, :, span], layer.values[0, :, span]]).detach().cpu()
+            kv = torch.stack([layer.keys[0, :, span], layer.values[0, :, span]]).detach()
             fresh = held.blocks[held.cached // size :]
-            tensor[:, fresh] = torch.unflatten(kv, 2, (-1, size)).transpose(1, 2)
+            tensor[:, fresh] = torch.unflatten(kv, 2, (-1, size)).transpose(1, 2).to(tensor.device)
         held.commit()
 
 
@@ -280,9 +295,11 @@ class _Publisher:
         model: PreTrainedModel,
         input_ids: torch.Tensor,
         ttl_s: float,
+        device: str | torch.device,
         stack: ExitStack,
     ) -> None:
         self._node, self._key, self._model, self._stack = node, key, model, stack
+        self._allocate = functools.partial(node.allocate, axes=_AXES, device=device)
         self._ttl_s, self._tokens, self._tags = ttl_s, input_ids.shape[1], _tags(model, input_ids)
         # The decoder half of a model such as BART counts its encoder's layers as its own.
         halved = getattr(model.config, "decoder_layers", None)
@@ -298,7 +315,7 @@ class _Publisher:
         self._check(layer, keys, values)
         if self._lease is None:
             shape, (tag, token_tag) = (2, *keys.shape), self._tags
-            kv = self._node.allocate(self._layers, shape, keys.dtype, axes=_AXES, tag=tag)
+            kv = self._allocate(self._layers, shape, keys.dtype, tag=tag)
             self._stack.callback(kv.free)
             self._parcel = _Parcel.around(self._node, kv, token_tag, self._stack)
             self._lease = self._publish(layered=True)

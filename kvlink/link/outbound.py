@@ -79,7 +79,7 @@ class Outbound(Link):
         self.standing = False  # in the config: only our own unlink ends it
         self.users: dict[User, None] = {}
         self.transfers = 0  # among its users
-        self.layouts: dict[tuple[int, str], Layout] = {}  # of the peer's caches, by id and tag
+        self.layouts: dict[tuple[int, str], tuple[Layout, str]] = {}  # and devices, by id and tag
         self.watchers: dict[int, Action] = {}  # by transfer: to call when its key changes
         self._queues = _new_queues()
         self._idle: list[Entity] = []

@@ -58,9 +58,8 @@ class Requests:
             caches = list(map(self.caches.get, ids))
             for cache, tag in zip(caches, request.tags, strict=True):
                 cache.require_tag(tag)
-            return wire.Described(
-                tuple(wire.Extent(c.layout, None, None, (0, 0), ()) for c in caches)
-            )
+            extents = tuple(wire.Extent(c.layout, None, None, (0, 0), ()) for c in caches)
+            return wire.Described(extents, devices=tuple(c.memory.device for c in caches))
         key = self.keys.find(name)
         if key is None and (request.write or (request.wait and not request.serial)):
             self.admission.require_open()  # it waits for work that we have not taken yet
@@ -105,4 +104,5 @@ def description(key: Key, regions: list[LocalRegion]) -> wire.Described:
     if isinstance(key, Lease):
         ready, meta = tuple(key.gate.layers or ()) if key.unready() else None, key.account.meta
     extents = tuple(region.extent for region in regions)
-    return wire.Described(extents, key.serial, meta, ready, True, key.account.traceparent)
+    devices = tuple(region.cache.memory.device for region in regions)
+    return wire.Described(extents, key.serial, meta, ready, True, key.account.traceparent, devices)

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import ipaddress
 import socket
+import struct
 from pathlib import Path
 
 from kvlink import address as addresses
@@ -106,3 +107,8 @@ def _own_ipv6() -> str | None:
             if row[3] == "00":
                 return str(ipaddress.IPv6Address(int(row[0], 16)))
     return None
+
+
+def credentials(sock: socket.socket) -> tuple[int, int]:
+    """The process and the user at the other end of a unix socket."""
+    return struct.unpack("2i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 8))

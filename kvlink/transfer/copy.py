@@ -78,10 +78,12 @@ class Copy(Transfer):
     def advance(self) -> None:
         if self.gate.layers is not None:
             return
-        settings, tasks, self._tasks = self.settings, self._tasks, []
+        tasks, self._tasks = self._tasks, []
         size = sum(task.move.nbytes for task in tasks)
         for index, move, _ in tasks:
-            for stripe in move.split(settings.stripes if move.nbytes > settings.small_bytes else 1):
+            ends = self._sources[index].cache.memory, self.ours[index].cache.memory
+            large = move.nbytes > self.settings.small_bytes
+            for stripe in self.link_table.paths.stripes(move, *ends) if large else [move]:
                 self._left += 1
                 self.account.change(self.runtime.now(), queued=1)
                 self._copier.add(_CopyJob(self, Task(index, stripe), size))

@@ -48,12 +48,14 @@ class Leg:
         """Cache ids never repeat and layouts never change, so a peer is asked about one once."""
         if self.account.key is not None or not self.link.is_up():
             return False
-        extents = []
+        extents, devices = [], []
         for region, tag in zip(self.question.regions, self.question.tags, strict=True):
-            if (layout := self.link.layouts.get((int(region.target), tag))) is None:
+            if (known := self.link.layouts.get((int(region.target), tag))) is None:
                 return False
-            extents.append(extent_of(layout, region))
-        self.route, self.described = self.link.route, Described(tuple(extents))
+            extents.append(extent_of(known[0], region))
+            devices.append(known[1])
+        self.route = self.link.route
+        self.described = Described(tuple(extents), devices=tuple(devices))
         return True
 
     def ask(self, job: "DescribeJob") -> None:
@@ -89,7 +91,8 @@ class Leg:
             if len(link.layouts) > _REMEMBERED_LAYOUTS:
                 link.layouts.clear()
             for at, extent in enumerate(described.extents):
-                link.layouts[int(question.regions[at].target), question.tags[at]] = extent.layout
+                named = int(question.regions[at].target), question.tags[at]
+                link.layouts[named] = extent.layout, described.device(at)
             self.recall()
         elif described.live and described.ready is None:
             link.watchers.pop(question.transfer, None)
@@ -100,7 +103,7 @@ class Leg:
 
     def cut_stripes(self, ready: set[int] | None, ours: Sequence[LocalRegion]) -> None:
         """Of the moves whose source layers are `ready`. None: all are."""
-        assert self.route is not None
+        assert self.route is not None and self.described is not None
         tasks, self.waiting, self.engaged = self.waiting, [], True
         for index, move, _ in tasks:
             if ready is not None:
@@ -114,9 +117,9 @@ class Leg:
             if move.nbytes <= self.link.settings.small_bytes:
                 self.stripes.append(Task(index, move))
                 continue
-            memory = ours[index].cache.memory
-            count = self.route.stripes(move.nbytes, memory, sending=self.question.write)
-            self.stripes += [Task(index, stripe, True) for stripe in move.split(count)]
+            memory, theirs = ours[index].cache.memory, self.described.device(index)
+            cut = self.route.stripes(move, memory, theirs, sending=self.question.write)
+            self.stripes += [Task(index, stripe, True) for stripe in cut]
 
     def stripe(self, index: int, theirs: Slice) -> Stripe:
         assert self.described is not None

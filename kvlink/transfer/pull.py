@@ -163,8 +163,7 @@ class ReadJob(StripeJob):
 
     def request(self, route: Route, channel: Channel) -> Message:
         index, move, bulk = self.task
-        paths = route.readable(self.operation.ours[index].cache.memory) if bulk else ()
-        return Read(self.leg.stripe(index, move.src), paths)
+        return Read(self.leg.stripe(index, move.src), route.ours if bulk else ())
 
     def runs(self, header: Message | None) -> Sequence[Runs]:
         index, move, _ = self.task

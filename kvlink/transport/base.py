@@ -8,15 +8,18 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from kvlink.cache.memory import Memory
+from kvlink.cache.plan import Move
 from kvlink.cache.runs import Runs
 from kvlink.runtime.channel import Channel
 from kvlink.wire.peer import Card, Offer, Sample
 
 Check = Callable[[], None]  # raises when the work must stop
 Side = Literal["asker", "server"]
+
+_MOST_STRIPES = 4096  # whatever a peer says of its chunks
 
 
 class UnprovenError(Exception):
@@ -30,6 +33,7 @@ class Evidence:
     card: Card | None = None
     sample: Sample | None = None
     others: dict[str, bytes] = field(default_factory=dict)  # by path, in its own form
+    chunk_bytes: int = 0  # the most that it packs at once; 0: it neither packs nor unpacks
 
 
 @dataclass(slots=True)
@@ -38,9 +42,32 @@ class Trial:
 
     session: bytes  # names this life of the link, and is known only to its two ends
     side: Side
+    wanted: str  # the transport
     check: Check
-    shown: Evidence = field(default_factory=Evidence)
+    shown: Evidence
+    theirs: Evidence = field(default_factory=Evidence)  # once it has come
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # once it is over
+
+
+class Ends(NamedTuple):
+    """Where a move's two caches lie."""
+
+    ours: Memory
+    theirs: str  # a device, as the peer names it
+    sending: bool
+
+    @property
+    def from_host(self) -> bool:
+        return self.ours.on_host if self.sending else self.theirs == "cpu"
+
+    @property
+    def to_host(self) -> bool:
+        return self.theirs == "cpu" if self.sending else self.ours.on_host
+
+    def packed(self, move: Move, trial: Trial) -> list[Move]:
+        """In stripes that the source can pack."""
+        chunk_bytes = (trial.shown if self.sending else trial.theirs).chunk_bytes
+        return move.pieces(max(chunk_bytes, move.nbytes // _MOST_STRIPES))
 
 
 class Sending:
@@ -60,12 +87,11 @@ class Sending:
 class Reader(ABC):
     """A path, as the receiving end of one link has proved it."""
 
-    def fills(self, target: Memory) -> bool:
-        return True
+    why = ""  # something that it should carry goes another way
 
     @abstractmethod
     def read(self, offer: Offer | None, target: Runs, channel: Channel, check: Check) -> bytes:
-        """Fill `target`, and return the digest of what came over the channel.
+        """Fill `target`, wherever it lies, and return the digest of what came over the channel.
 
         However this ends, nothing writes `target` afterwards.
         """
@@ -91,16 +117,16 @@ class Path(ABC):
         """Add to `trial.shown` what lets the peer prove that it can read our memory."""
 
     @abstractmethod
-    def prove(self, trial: Trial, theirs: Evidence) -> Reader:
+    def prove(self, trial: Trial) -> Reader:
         """Read the peer's memory once, or raise `UnprovenError`."""
 
     @abstractmethod
-    def send(self, source: Runs, channel: Channel) -> Sending | None:
+    def send(self, source: Runs, channel: Channel, trial: Trial) -> Sending | None:
         """Get ready to send, before any header has gone out. None: it does not suit `source`."""
 
-    def stripes(self, nbytes: int, memory: Memory, connections: int) -> int:
-        """Into how many stripes to cut a move of our `memory`, so many of which run at once."""
-        return connections
+    @abstractmethod
+    def stripes(self, move: Move, ends: Ends, connections: int, trial: Trial) -> list[Move] | None:
+        """A large move, cut for so many connections. None: it will go another way. Never blocks."""
 
     def prepare(self, memory: Memory) -> None:  # noqa: B027
         """A cache is being registered, or has woken. An error refuses it."""

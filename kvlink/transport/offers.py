@@ -1,12 +1,18 @@
 """Offers: runs of one daemon's memory, described so that another can read them."""
 
+import contextlib
 import math
+from collections.abc import Callable
+
+import numpy as np
 
 from kvlink.cache import layout as layouts
-from kvlink.cache.memory import Memory, Storage, base_table
+from kvlink.cache.memory import Addresses, Memory, base_table
 from kvlink.cache.region import block_table, check_blocks
 from kvlink.cache.runs import Runs
 from kvlink.errors import InvalidRequestError
+from kvlink.transport.base import Check, Sending
+from kvlink.transport.copy.staging import Staging
 from kvlink.types import Ints
 from kvlink.wire.peer import Layout, Mapping, Offer, Slice, Ticket
 
@@ -22,32 +28,65 @@ def offer(source: Runs, mapping: Mapping | None = None, ticket: Ticket | None = 
     return Offer(source.layout, source.slice, table, bases, mapping, ticket)
 
 
-class _Offered(Memory):
-    def __init__(self, bases: Ints) -> None:
-        self._bases = bases
+class Packed(Sending):
+    """A device's stripe of at most a chunk, gathered end to end in a staging slot."""
 
-    @property
-    def bases(self) -> Ints:
-        return self._bases
+    def __init__(
+        self,
+        source: Runs,
+        staging: Staging,
+        check: Check,
+        reaches: Callable[[Memory], bool] = lambda _: False,
+        mapping: Mapping | None = None,
+    ) -> None:
+        """It stays on the device if the receiver `reaches` the scratch there."""
+        with contextlib.ExitStack() as taken:
+            slot = taken.enter_context(staging.slot("send", check))
+            lane = slot.lanes[source.memory.device]
+            if source.nbytes <= len(lane.scratch) and reaches(lane.memory):
+                lane.end(source, write=False).cross_now(source.nbytes)
+                self.memory: Memory = lane.memory
+                address = lane.address
+            else:
+                lane.end(source, write=False).fill_now(slot.buffer[: source.nbytes])
+                self.memory, address = slot.memory, slot.buffer.ctypes.data
+            self._taken = taken.pop_all()
+        bases = address.to_bytes(8, "little")
+        super().__init__(Offer(source.layout, source.slice, b"", bases, mapping, packed=True))
 
-    def storages(self) -> list[Storage]:
-        return []
+    def close(self, *, abandoned: bool) -> None:
+        """A late reader may find other bytes, but gets no Confirm."""
+        self._taken.close()
 
 
-def offered_runs(offered: Offer, target: Runs, shift: int = 0) -> Runs:
-    """The other side of `target`, at the sender's addresses plus `shift`."""
+def offered_runs(offered: Offer, target: Runs) -> Runs:
+    """The other side of `target`, at the sender's addresses."""
     layout, cut = offered.layout, offered.cut
     layouts.require_sound(layout)
     if _slice_bytes(layout, cut) != target.nbytes:  # first, as runs take memory in proportion
         raise InvalidRequestError("the offer does not match what was planned")
-    if len(offered.bases) != 8 * len(layout.layer_ids) * len(layout.parts):
+    tensors = 1 if offered.packed else len(layout.layer_ids) * len(layout.parts)
+    if len(offered.bases) != 8 * tensors:
         raise InvalidRequestError("the offer does not give an address for each tensor")
+    if offered.packed:
+        return target.packed(int.from_bytes(offered.bases, "little", signed=True))
     table = block_table(offered.blocks, len(offered.blocks))
     check_blocks(0, layout, table, (cut.start, cut.start + cut.tokens), written=False)
-    source = Runs.of(layout, _Offered(base_table(layout, offered.bases) + shift), table, cut)
+    source = Runs.of(layout, Addresses(base_table(layout, offered.bases)), table, cut)
     if _form(source) != _form(target):
         raise InvalidRequestError("the offer does not match what was planned")
     return source
+
+
+def offsets_within(offered: Offer, source: Runs, starts: Ints | int, sizes: Ints | int) -> Ints:
+    """Of each tensor of `source` in its storage, which must hold all of it."""
+    reaches = [layouts.reach(part) for part in offered.layout.parts]
+    if offered.packed:
+        reaches = [source.nbytes // len(source.entries)]
+    offsets = source.bases - starts
+    if (offsets < 0).any() or (offsets > sizes - np.array(reaches)).any():
+        raise InvalidRequestError("the offered tensors lie outside their memory")
+    return offsets
 
 
 def _form(runs: Runs) -> object:

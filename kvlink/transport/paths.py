@@ -3,17 +3,16 @@
 import contextlib
 
 from kvlink.cache.memory import Memory
+from kvlink.cache.plan import Move
 from kvlink.cache.runs import Runs
 from kvlink.errors import InvalidRequestError
-from kvlink.settings import FABRICS, Settings
-from kvlink.transport import copy
+from kvlink.settings import FABRICS, TRANSPORTS, Settings, listed
 from kvlink.transport.base import Check, Path
 from kvlink.transport.copy.staging import Staging
+from kvlink.transport.device_ipc import DeviceIpcPath
 from kvlink.transport.fabrics import FabricPath
 from kvlink.transport.shm import MappedPath, ReadvPath
 from kvlink.transport.tcp import SocketPath
-
-TRANSPORTS = ("auto", "tcp", "local", *FABRICS)
 
 
 def require_known(transport: str) -> None:
@@ -26,27 +25,49 @@ def require_known(transport: str) -> None:
 class Paths:
     def __init__(self, settings: Settings, own_address: str) -> None:
         self.settings = settings
-        self._staging = staging = Staging(settings.max_staging_bytes)
+        self.staging = staging = Staging(settings)
         self.socket = SocketPath(staging)  # which needs no proof, and takes what no other does
-        self.others: list[Path] = [MappedPath(staging), ReadvPath(staging)]  # the best first
+        self.others: list[Path] = [  # the best first
+            DeviceIpcPath(settings, staging),
+            MappedPath(staging),
+            ReadvPath(staging),
+        ]
         try:
-            for name in FABRICS:
-                self.others.append(FabricPath(name, settings, own_address, staging))
+            for device in listed(settings.devices or ""):
+                self._open(device)
+            with staging.visit():
+                for name in FABRICS:
+                    self.others.append(FabricPath(name, settings, own_address, staging))
         except BaseException:
             self.close()
             raise
 
+    def _open(self, device: str) -> None:
+        from kvlink.cache.memory.device import accelerator, resolve  # which imports torch
+
+        if (name := resolve(device)) != "cpu":
+            with accelerator(name).visit():
+                self.staging.open(name)
+
     @property
     def staging_bytes(self) -> int:
-        return self._staging.nbytes
+        return self.staging.nbytes
+
+    def stripes(self, move: Move, source: Memory, target: Memory) -> list[Move]:
+        """A large copy, cut for our threads. A device that needs no host thread takes it whole."""
+        devices = {memory.device for memory in (source, target) if not memory.pinned}
+        return move.split(
+            1 if len(devices) == 1 and "cpu" not in devices else self.settings.stripes
+        )
 
     def copy(self, source: Runs, target: Runs, check: Check) -> None:
         """Between two of our own caches."""
-        copy.copy(source, target, self._staging, check)
+        self.staging.copy(source, target, check)
 
     def prepare(self, memory: Memory) -> None:
         try:
-            for path in (self.socket, *self.others):
+            self.staging.prepare(memory)
+            for path in self.others:
                 path.prepare(memory)
         except BaseException:
             self.forget(memory)
@@ -54,10 +75,12 @@ class Paths:
 
     def forget(self, memory: Memory) -> None:
         with contextlib.ExitStack() as each:
-            for path in (self.socket, *self.others):
+            each.callback(self.staging.forget, memory)
+            for path in self.others:
                 each.callback(path.forget, memory)
 
     def close(self) -> None:
-        with contextlib.ExitStack() as each:
-            for path in (self.socket, *self.others):
+        with self.staging.visit(), contextlib.ExitStack() as each:
+            each.callback(self.staging.close)
+            for path in self.others:
                 each.callback(path.close)

@@ -12,16 +12,17 @@ import hashlib
 import os
 import threading
 
-from kvlink.cache.memory import fits
+from kvlink.cache.memory import Addresses
 from kvlink.cache.memory.host import Mapped, Segment
-from kvlink.cache.runs import Batch, Runs
+from kvlink.cache.plan import Move
+from kvlink.cache.runs import Runs
 from kvlink.errors import InvalidRequestError, LinkError
 from kvlink.runtime import syscalls
 from kvlink.runtime.channel import Channel
 from kvlink.transport import offers
-from kvlink.transport.base import Check, Evidence, Path, Reader, Sending, Trial, UnprovenError
-from kvlink.transport.copy import copy
-from kvlink.transport.copy.staging import Buffer, End, Staging, Wait, relay
+from kvlink.transport.base import Check, Ends, Path, Reader, Sending, Trial, UnprovenError
+from kvlink.transport.copy.relay import Buffer, Source, Wait, relay
+from kvlink.transport.copy.staging import Staging
 from kvlink.wire.peer import Card, Mapping, Offer
 
 _READV_RUN_BYTES = 1024  # the kernel pins pages for each run of the sender's: the socket wins below
@@ -49,11 +50,29 @@ def _open(pid: int, fd: int, name: str) -> int:
     raise FileNotFoundError(2, "the memory has gone")
 
 
+def mapping_of(segment: Segment) -> Mapping:
+    return Mapping(segment.name, segment.fd, segment.mapped.address, segment.nbytes)
+
+
+def map_segment(pid: int, mapping: Mapping) -> Mapped:
+    """A peer's, for reading."""
+    fd = _open(pid, mapping.fd, mapping.name)
+    try:
+        sealed = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        if not sealed or os.fstat(fd).st_size != mapping.nbytes:
+            raise InvalidRequestError("the offered memory could shrink under a read")
+        mapped = Mapped(fd, mapping.nbytes, writable=False)
+    finally:
+        os.close(fd)
+    mapped.populate(writable=False)
+    return mapped
+
+
 def _unreadable(error: OSError) -> LinkError:
     return LinkError(f"cannot read the peer's memory: {error.strerror}")
 
 
-class _LocalPath(Path):
+class LocalPath(Path):
     transport = "local"
 
     def __init__(self, staging: Staging) -> None:
@@ -67,9 +86,12 @@ class _LocalPath(Path):
             trial.cleanup.callback(lambda kept=in_memory: os.close(fd))  # type: ignore[misc]
             trial.shown.card = Card(os.getpid(), token, ctypes.addressof(in_memory), fd)
 
-    def _card(self, trial: Trial, theirs: Evidence) -> Card:
+    def stripes(self, move: Move, ends: Ends, connections: int, trial: Trial) -> list[Move] | None:
+        return move.split(connections) if ends.from_host else None
+
+    def card(self, trial: Trial) -> Card:
         """The peer's card, if the process that it names is the peer."""
-        card, token = theirs.card, _token(trial.session, _OTHER[trial.side])
+        card, token = trial.theirs.card, _token(trial.session, _OTHER[trial.side])
         try:
             if card is not None and card.token == token:
                 os.close(_open(card.pid, card.fd, _card_name(token)))
@@ -82,18 +104,17 @@ class _LocalPath(Path):
         raise UnprovenError("the peer is on another host, or in another process namespace")
 
 
-class MappedPath(_LocalPath):
+class MappedPath(LocalPath):
     name = "mapped"
 
-    def prove(self, trial: Trial, theirs: Evidence) -> Reader:
-        return _MappedReader(self._card(trial, theirs).pid, self._staging)
+    def prove(self, trial: Trial) -> Reader:
+        return _MappedReader(self.card(trial).pid, self._staging)
 
-    def send(self, source: Runs, channel: Channel) -> Sending | None:
+    def send(self, source: Runs, channel: Channel, trial: Trial) -> Sending | None:
         segment = source.memory.allocation
         if not isinstance(segment, Segment) or not offers.fits_a_message(source):
             return None
-        mapping = Mapping(segment.name, segment.fd, segment.mapped.address, segment.nbytes)
-        return Sending(offers.offer(source, mapping))
+        return Sending(offers.offer(source, mapping_of(segment)))
 
 
 class _MappedReader(Reader):
@@ -109,25 +130,17 @@ class _MappedReader(Reader):
             mapped = self._map(offer.mapping)
         except OSError as error:
             raise _unreadable(error) from None
-        source = offers.offered_runs(offer, target, mapped.address - offer.mapping.address)
-        if not fits(offer.layout, source.bases - mapped.address, mapped.nbytes):
-            raise InvalidRequestError("the offered tensors lie outside their memory")
-        copy(source, target, self._staging, check)
+        source = offers.offered_runs(offer, target)
+        offsets = offers.offsets_within(offer, source, offer.mapping.address, mapped.nbytes)
+        self._staging.copy(
+            source._replace(memory=Addresses(offsets + mapped.address)), target, check
+        )
         return b""
 
     def _map(self, mapping: Mapping) -> Mapped:
         with self._lock:
             if (mapped := self._mapped.get(mapping)) is None:
-                fd = _open(self._pid, mapping.fd, mapping.name)
-                try:
-                    sealed = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
-                    if not sealed or os.fstat(fd).st_size != mapping.nbytes:
-                        raise InvalidRequestError("the offered memory could shrink under a read")
-                    mapped = Mapped(fd, mapping.nbytes, writable=False)
-                finally:
-                    os.close(fd)
-                mapped.populate(writable=False)
-                self._mapped[mapping] = mapped
+                mapped = self._mapped[mapping] = map_segment(self._pid, mapping)
             return mapped
 
     def tick(self) -> None:
@@ -142,11 +155,11 @@ class _MappedReader(Reader):
         self._mapped.clear()
 
 
-class ReadvPath(_LocalPath):
+class ReadvPath(LocalPath):
     name = "readv"
 
-    def prove(self, trial: Trial, theirs: Evidence) -> Reader:
-        card = self._card(trial, theirs)
+    def prove(self, trial: Trial) -> Reader:
+        card = self.card(trial)
         found, size = ctypes.create_string_buffer(len(card.token)), len(card.token)
         why = "it found other bytes"
         try:
@@ -162,7 +175,7 @@ class ReadvPath(_LocalPath):
             )
         return _ReadvReader(card.pid, self._staging)
 
-    def send(self, source: Runs, channel: Channel) -> Sending | None:
+    def send(self, source: Runs, channel: Channel, trial: Trial) -> Sending | None:
         suits = source.memory.on_host and source.mean_run >= _READV_RUN_BYTES
         return Sending(offers.offer(source)) if suits and offers.fits_a_message(source) else None
 
@@ -179,18 +192,18 @@ class _ReadvReader(Reader):
             if target.memory.on_host and target.mean_run >= _SCATTER_RUN_BYTES:
                 reader.read(target.vectors(), source.nbytes)
             else:
-                with self._staging.receiving.slot(check, target) as slot:
-                    relay(_Process(reader), slot.end(target), slot.buffer, check)
+                with self._staging.slot("copy", check) as slot:
+                    end = slot.end(target, write=True)
+                    relay(_Process(reader), end, target.nbytes, slot.buffer, check)
         except OSError as error:
             raise _unreadable(error) from None
         return b""
 
 
-class _Process(End):
+class _Process(Source):
     def __init__(self, reader: syscalls.ProcessReader) -> None:
-        super().__init__(None)
         self._reader = reader
 
-    def fill(self, batches: list[Batch], buffer: Buffer) -> Wait:
+    def fill(self, buffer: Buffer) -> Wait:
         self._reader.read(syscalls.one_run(buffer.ctypes.data, len(buffer)), len(buffer))
         return None

@@ -1,17 +1,18 @@
 """KV over a socket: straight between it and the tensors, unless the runs are short.
 
-TLS and the checksum also go through a buffer.
+Device memory, TLS and the checksum also go through a buffer.
 """
 
 import contextlib
 
 import xxhash
 
-from kvlink.cache.memory import Memory
-from kvlink.cache.runs import Batch, Runs
+from kvlink.cache.plan import Move
+from kvlink.cache.runs import Runs
 from kvlink.runtime.channel import Channel
-from kvlink.transport.base import Check, Evidence, Path, Reader, Sending, Trial
-from kvlink.transport.copy.staging import Buffer, End, Staging, Wait, relay
+from kvlink.transport.base import Check, Ends, Path, Reader, Sending, Trial
+from kvlink.transport.copy.relay import Buffer, End, Wait, relay
+from kvlink.transport.copy.staging import Staging
 from kvlink.wire.peer import Offer
 
 # Below these run lengths, a copy through a buffer is faster than the kernel's work per iovec.
@@ -23,20 +24,19 @@ _MOST_TURNS = 4
 
 class _Wire(End):
     def __init__(self, channel: Channel) -> None:
-        super().__init__(None)
         self._channel = channel
         self._hash = xxhash.xxh3_64() if channel.checksum else None
 
     def digest(self) -> bytes:
         return b"" if self._hash is None else self._hash.digest()
 
-    def fill(self, batches: list[Batch], buffer: Buffer) -> Wait:
+    def fill(self, buffer: Buffer) -> Wait:
         self._channel.receive_bytes(buffer.data)
         if self._hash is not None:
             self._hash.update(buffer.data)
         return None
 
-    def empty(self, batches: list[Batch], buffer: Buffer) -> Wait:
+    def empty(self, buffer: Buffer) -> Wait:
         if self._hash is not None:
             self._hash.update(buffer.data)
         self._channel.send_bytes(buffer.data)
@@ -64,11 +64,11 @@ class _Staged(Sending):
     def __init__(self, source: Runs, channel: Channel, staging: Staging) -> None:
         super().__init__(None)
         self._source, self._taken = source, contextlib.ExitStack()
-        self._slot = self._taken.enter_context(staging.sending.slot(channel.check, source))
+        self._slot = self._taken.enter_context(staging.slot("send", channel.check))
 
     def write(self, channel: Channel) -> bytes:
-        slot = self._slot
-        relay(slot.end(self._source), wire := _Wire(channel), slot.buffer, channel.check)
+        source, slot, wire = self._source, self._slot, _Wire(channel)
+        relay(slot.end(source, write=False), wire, source.nbytes, slot.buffer, channel.check)
         return wire.digest()
 
     def close(self, *, abandoned: bool) -> None:
@@ -81,13 +81,14 @@ class SocketPath(Path, Reader):
     def __init__(self, staging: Staging) -> None:
         self._staging = staging
 
-    def prove(self, trial: Trial, theirs: Evidence) -> Reader:
+    def prove(self, trial: Trial) -> Reader:
         return self
 
-    def stripes(self, nbytes: int, memory: Memory, connections: int) -> int:
-        return connections * max(1, min(_MOST_TURNS, nbytes // (connections * _STRIPE_BYTES)))
+    def stripes(self, move: Move, ends: Ends, connections: int, trial: Trial) -> list[Move]:
+        turns = max(1, min(_MOST_TURNS, move.nbytes // (connections * _STRIPE_BYTES)))
+        return move.split(connections * turns)
 
-    def send(self, source: Runs, channel: Channel) -> Sending:
+    def send(self, source: Runs, channel: Channel, trial: Trial) -> Sending:
         if _straight(channel, source, _SEND_RUN_BYTES):
             return _Straight(source)
         return _Staged(source, channel, self._staging)
@@ -96,6 +97,7 @@ class SocketPath(Path, Reader):
         if _straight(channel, target, _RECEIVE_RUN_BYTES):
             channel.receive_runs(target.vectors(), target.nbytes)
             return b""
-        with self._staging.receiving.slot(channel.check, target) as slot:
-            relay(wire := _Wire(channel), slot.end(target), slot.buffer, channel.check)
+        with self._staging.slot("receive", channel.check) as slot:
+            wire = _Wire(channel)
+            relay(wire, slot.end(target, write=True), target.nbytes, slot.buffer, channel.check)
         return wire.digest()

@@ -125,6 +125,7 @@ class Allocate(Call[Allocated], frozen=True):
     tag: str
     device: str
     export: bool = False  # the caller is in another process, and will map device memory
+    uuid: str = ""  # of `device`, which the daemon may number otherwise
 
 
 class Register(Call[Allocated], frozen=True):

@@ -144,12 +144,14 @@ class Offer(Value, frozen=True):
     ticket: Ticket | None = None
     path: Text = ""  # link protocol 1 names its paths by the two fields above
     handle: bytes = b""  # in that path's own form
+    packed: bool = False  # the stream lies end to end, from the one address in `bases`
 
     @property
     def path_name(self) -> str:
-        if self.path or self.ticket:
-            return self.path or (self.ticket.fabric if self.ticket else "")
-        return "readv" if self.mapping is None else "mapped"
+        """As a result names it. Host memory is "mapped", whichever path has mapped it."""
+        if self.mapping or self.ticket:
+            return self.ticket.fabric if self.ticket else "mapped"
+        return self.path or "readv"
 
 
 class Stripe(Value, frozen=True):
@@ -226,6 +228,7 @@ class Choose(Message, frozen=True, tag=10):
     card: Card | None
     sample: Sample | None = None
     others: dict[Text, bytes] = {}  # the evidence of further paths, each in its own form
+    chunk_bytes: Index = 0  # the most that it packs at once; 0: it neither packs nor unpacks
 
 
 class Chosen(Message, frozen=True, tag=11):
@@ -233,6 +236,7 @@ class Chosen(Message, frozen=True, tag=11):
     paths: tuple[Text, ...]  # by which the server can read the asker's memory
     sample: Sample | None = None
     others: dict[Text, bytes] = {}
+    chunk_bytes: Index = 0
 
 
 class Ping(Message, frozen=True, tag=12):
@@ -296,6 +300,10 @@ class Described(Message, frozen=True, tag=21):
     ready: LayerIds | None = None  # the layers that may be read; None: all
     live: bool = True  # False: not there yet; `extents` are those of its last expect, if any
     traceparent: Traceparent = None  # the key's
+    devices: tuple[Text, ...] = ()  # where each region lies; none: on the host
+
+    def device(self, index: int) -> str:
+        return self.devices[index] if index < len(self.devices) else "cpu"
 
 
 class Data(Message, frozen=True, tag=22):

@@ -4,6 +4,7 @@ import pytest
 
 from kvlink.cache import plan as plans
 from kvlink.cache.overlaps import require_apart
+from kvlink.cache.runs import Pieces
 from kvlink.errors import InvalidRequestError
 from tests.support.kv import Spec
 from tests.support.offline import Offline, runs
@@ -53,13 +54,20 @@ def test_addresses_come_in_batches_that_do_not_grow_with_the_transfer():
 
 
 @pytest.mark.parametrize("max_bytes", [100, BLOCK, 1000, 1 << 20])
-def test_batches_give_the_same_bytes_in_the_same_order_under_a_cap(max_bytes):
+def test_pieces_give_the_same_bytes_in_the_same_order_a_chunk_at_a_time(max_bytes):
     _, found = walk(PAGED, [3, 4, 9], range(3, 22))
-    batched = []
-    for entry, tensor, offsets, run in found.batches(max_bytes):
-        assert len(offsets) * run <= max_bytes
-        batched += [found.bases[entry, tensor] + at + i for at in offsets for i in range(run)]
-    assert batched == [address + i for address, length in runs(found) for i in range(length)]
+    pieces, taken = Pieces(found), []
+    for done in range(0, found.nbytes, max_bytes):
+        for entry, tensor, offsets, run in pieces.take(min(max_bytes, found.nbytes - done)):
+            taken += [found.bases[entry, tensor] + at + i for at in offsets for i in range(run)]
+        assert len(taken) == min(done + max_bytes, found.nbytes)
+    assert taken == [address + i for address, length in runs(found) for i in range(length)]
+
+
+def test_a_packed_stream_lies_end_to_end():
+    _, found = walk(PAGED, [3, 4, 9], range(3, 22))
+    packed = [address + i for address, length in runs(found.packed(64)) for i in range(length)]
+    assert packed == list(range(64, 64 + found.nbytes))
 
 
 @pytest.mark.parametrize("aliased", [False, True])

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 import kvlink
-from kvlink.transport.fabrics import fabric
+from kvlink.transport.fabrics import reader
 from tests.support.nodes import Fleet
 
 
@@ -46,7 +46,7 @@ def kept_open(name):
 def short_runs_too(request, monkeypatch):
     """Resharding's tiny models would otherwise go over the socket."""
     if "cluster" in request.fixturenames:
-        monkeypatch.setattr(fabric, "SHORTEST_RUN_BYTES", 16)
+        monkeypatch.setattr(reader, "SHORTEST_RUN_BYTES", 16)
 
 
 @pytest.fixture(autouse=True)

@@ -31,8 +31,7 @@ def check(pair, verb, src, region, dst, into):
 
 def assert_went_the_right_way(pair, result):
     assert result.transport == pair.transport
-    if pair.device == "cpu":
-        assert result.paths == (pair.path,)
+    assert result.paths == (pair.path,)
 
 
 def test_blocks_move_by_block_table(any_pair, verb):
@@ -157,7 +156,7 @@ def test_a_large_transfer_lands_whole(make_pair, way, verb):
 @pytest.mark.parametrize(("blocks", "dim"), [(50_000, 1), (4000, 256)], ids=["4 B", "1 KiB"])
 def test_more_runs_than_one_system_call_takes_land_in_order(make_pair, way, verb, blocks, dim):
     pair, spec = make_pair(way), Spec(layers=1, blocks=blocks, block_size=1, heads=1, dim=dim)
-    if pair.path != "mapped" and dim == 1:
+    if pair.path != "mapped" and pair.device == "cpu" and dim == 1:
         pair.path = "socket"  # which is faster for runs this short
     tables = [random.Random(seed).sample(range(blocks), blocks - 9) for seed in (1, 2)]
     check(pair, verb, pair.source(spec), tables[:1], pair.poisoned(spec), tables[1:])

@@ -2,12 +2,13 @@
 
 import mmap
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from kvlink.cache.layout import reach
-from kvlink.errors import CapacityError
+from kvlink.errors import BusyError, CapacityError
 from kvlink.types import Ints
 from kvlink.wire.peer import Layout
 
@@ -25,6 +26,7 @@ class Memory(ABC):
 
     device = "cpu"
     allocation: "Allocation | None" = None  # None: the engine's own tensors
+    pinned = False  # host memory that the daemon's devices reach where it lies
 
     @property
     @abstractmethod
@@ -43,11 +45,49 @@ class Memory(ABC):
         return self.device == "cpu"
 
 
+class Addresses(Memory):
+    """Memory that lies where it is said to, such as a peer's or a staging buffer."""
+
+    def __init__(
+        self,
+        bases: Ints,
+        device: str = "cpu",
+        storages: Sequence[Storage] = (),
+        pinned: bool = False,
+    ) -> None:
+        self._bases, self.device, self._storages, self.pinned = bases, device, storages, pinned
+
+    @property
+    def bases(self) -> Ints:
+        return self._bases
+
+    def storages(self) -> list[Storage]:
+        return list(self._storages)
+
+
+class Own(Addresses):
+    """Bytes of kvlink's own, which a trial can set and look at by other means than it tries."""
+
+    @abstractmethod
+    def write(self, content: bytes) -> None: ...
+
+    @abstractmethod
+    def read(self) -> bytes: ...
+
+
 class Allocation(ABC):
     """Bytes that the daemon allocated for one cache. Other caches may be views of them."""
 
-    nbytes: int
-    given_back = False
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes, self.given_back = nbytes, False
+        self.mappers: set[object] = set()  # whoever would go on using the old bytes
+
+    def require_unmapped(self) -> None:
+        if self.mappers:
+            raise BusyError(
+                "a peer that does not answer still maps the cache, so it is asleep but keeps "
+                "its memory: put it to sleep again when that peer has woken or exited"
+            )
 
     @abstractmethod
     def memory(self, offsets: Ints) -> Memory:
@@ -82,6 +122,17 @@ def fits(layout: Layout, offsets: Ints, nbytes: int) -> bool:
         int(column.min()) >= 0 and int(column.max()) + reach(part) <= nbytes
         for column, part in zip(offsets.T, layout.parts, strict=True)
     )
+
+
+def holders(storages: Sequence[Storage], addresses: Ints) -> Ints:
+    """For each address, the storage that reaches furthest among those that start no later."""
+    starts, sizes = np.array([storage[:2] for storage in storages]).T
+    order = starts.argsort()
+    ends = (starts + sizes)[order]
+    leads = np.where(ends == np.maximum.accumulate(ends), np.arange(len(ends)), 0)
+    nearest = starts[order].searchsorted(addresses, "right") - 1
+    found: Ints = order[np.maximum.accumulate(leads)[nearest]]
+    return found
 
 
 def base_table(layout: Layout, bases: bytes) -> Ints:

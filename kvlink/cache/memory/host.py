@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvlink.cache.memory.base import HUGE_PAGE, Allocation, Memory, Storage
+from kvlink.cache.memory.base import HUGE_PAGE, Allocation, Own, Storage
 from kvlink.errors import BusyError, CapacityError
 from kvlink.types import Ints
 
@@ -80,7 +80,8 @@ class Segment(Allocation):
     """Host memory that other processes can map. Its pages exist from the start."""
 
     def __init__(self, name: str, nbytes: int) -> None:
-        self.name, self.nbytes = name, nbytes
+        super().__init__(nbytes)
+        self.name = name
         try:
             _require_room(nbytes, nbytes)
             self.fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -93,11 +94,12 @@ class Segment(Allocation):
             raise CapacityError(f"cannot allocate {nbytes} bytes: {error.strerror}") from None
         self._fill()
 
-    def memory(self, offsets: Ints) -> "SegmentMemory":
+    def memory(self, offsets: Ints | None = None) -> "SegmentMemory":
         return SegmentMemory(self, offsets)
 
     def give_back(self) -> None:
         """Give its pages back. They leave every process that maps it, and the mappings stay."""
+        self.require_unmapped()  # a device would keep the old pages
         if _libc.fallocate(self.fd, _PUNCH_HOLE, 0, self.mapped.nbytes):
             why = os.strerror(ctypes.get_errno())
             raise BusyError(f"the kernel does not take the memory back: {why}")
@@ -171,26 +173,24 @@ def _field(path: Path, name: str) -> int:
     return int(words[words.index(name) + 1])
 
 
-class ArrayMemory(Memory):
+class ArrayMemory(Own):
     """Tensors at `offsets` in a numpy array."""
 
     def __init__(self, array: NDArray[Any], offsets: Ints | None = None) -> None:
-        self._array = array
-        self._bases = (
-            np.zeros((1, 1), np.int64) if offsets is None else offsets
-        ) + array.ctypes.data
+        self.array, whole = array, Storage(array.ctypes.data, array.nbytes, array)
+        offsets = np.zeros((1, 1), np.int64) if offsets is None else offsets
+        super().__init__(offsets + whole.address, storages=[whole])
 
-    @property
-    def bases(self) -> Ints:
-        return self._bases
+    def write(self, content: bytes) -> None:
+        self.array[:] = np.frombuffer(content, np.uint8)
 
-    def storages(self) -> list[Storage]:
-        return [Storage(self._array.ctypes.data, self._array.nbytes, self._array)]
+    def read(self) -> bytes:
+        return self.array.tobytes()
 
 
 class SegmentMemory(ArrayMemory):
     allocation: Segment
 
-    def __init__(self, segment: Segment, offsets: Ints) -> None:
+    def __init__(self, segment: Segment, offsets: Ints | None) -> None:
         super().__init__(segment.mapped.array(), offsets)
         self.allocation = segment

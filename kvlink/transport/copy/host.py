@@ -8,7 +8,7 @@ import numpy as np
 from kvlink.cache.memory.host import view
 from kvlink.cache.runs import Box, Boxes, Runs
 from kvlink.transport.base import Check
-from kvlink.transport.copy.staging import Buffer
+from kvlink.transport.copy.relay import Buffer
 from kvlink.types import Ints
 
 _LEAST_COPY_BYTES = 16 << 10  # below this, Python's cost per copy outweighs a second pass

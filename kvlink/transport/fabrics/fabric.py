@@ -5,45 +5,34 @@ is stopped by closing the reading port. Other reads then repeat their window on 
 """
 
 import contextlib
-import functools
+import logging
 import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from kvlink.cache.memory import Memory
+from kvlink.cache.memory import Memory, Own
 from kvlink.cache.memory.host import ArrayMemory
-from kvlink.cache.runs import Batch, Runs
 from kvlink.errors import ClosedError, KVLinkError, LinkError, printable
 from kvlink.transport.base import Check
-from kvlink.transport.copy.staging import Buffer, End, Staging, Wait, relay
 from kvlink.transport.fabrics.library import Library, Status
 from kvlink.transport.fabrics.port import Port
-from kvlink.transport.fabrics.windows import Cursor, windows
 from kvlink.types import Ints
 from kvlink.wire.peer import Sample, Ticket
 
-SHORTEST_RUN_BYTES = 1024  # each run is a request to the library: the socket wins below
+log = logging.getLogger("kvlink")
+
 _GRACE_S = 0.25  # for the window of a read that has been stopped
 _EAGER_S, _PAUSE_S = 0.1, 0.002  # a window that takes longer is polled slowly
 _TOKEN_BYTES = 16
 
 
-class _Reader(End):
-    def __init__(self, fill: Callable[[Iterator[Ints]], None]) -> None:
-        super().__init__(None)
-        self._fill = fill
-
-    def fill(self, batches: list[Batch], buffer: Buffer) -> Wait:
-        self._fill(iter([np.array([[buffer.ctypes.data, len(buffer)]])]))
-        return None
-
-
 class Fabric:
-    def __init__(self, name: str, kind: type[Library], host: str) -> None:
+    def __init__(self, name: str, kind: type[Library], host: str, device: str) -> None:
+        """`device` is one that the daemon has opened, or else "cpu"."""
         self.name, self._kind, self._host = name, kind, host
         self._lock = threading.Lock()  # never taken under a port's
         self._closed = False
@@ -51,11 +40,50 @@ class Fabric:
         self._current: dict[bool, Port] = {}  # by whether it serves
         self._turns = weakref.WeakValueDictionary[str, threading.Semaphore]()
         self._token = secrets.token_bytes(_TOKEN_BYTES)
-        self._shown = ArrayMemory(np.array(list(self._token), np.uint8))
+        self._home = device if kind.is_bound_to(device) else "cpu"
+        self._shown = self._little(self._token)
         self.sample()
 
+    def _little(self, content: bytes) -> Own:
+        """A trial's memory. A library that is bound to a device may reach nothing else."""
+        memory: Own = ArrayMemory(np.empty(len(content), np.uint8))
+        if self._home != "cpu":
+            from kvlink.cache.memory.device import DeviceBuffer  # which imports torch
+
+            memory = DeviceBuffer(len(content), self._home, "a trial")
+        memory.write(content)
+        return memory
+
+    def _enter(self, device: str) -> None:
+        """A library works in the context of its thread."""
+        if (device := self._home if device == "cpu" else device) != "cpu":
+            from kvlink.cache.memory.device import accelerator
+
+            accelerator(device).enter()
+
+    def register(self, memory: Memory) -> bool:
+        """With both ports, so that no transfer has to. False if the library cannot reach it."""
+        with self._lock:
+            if self._home == "cpu" and self._kind.is_bound_to(memory.device):
+                self._home = memory.device
+                self._shown = self._little(self._token)
+                for port in self._ports:  # which were started with no device
+                    with port.lock:
+                        port.retire()
+        try:
+            for serves in (True, False):
+                with self._port(memory.device, serves=serves) as port:
+                    if not port.library.reaches(memory.device):
+                        return False
+                    port.pin(memory)
+        except KVLinkError as error:
+            log.warning("%s goes through buffers or the socket: %s", memory.device, error)
+            self.unpin(memory)
+            return False
+        return True
+
     @contextlib.contextmanager
-    def _port(self, *, serves: bool) -> Iterator[Port]:
+    def _port(self, device: str, *, serves: bool) -> Iterator[Port]:
         """An open port, locked. What its library raises becomes a LinkError."""
         try:
             while True:
@@ -64,9 +92,11 @@ class Fabric:
                         raise ClosedError("the daemon has closed")
                     port = self._current.get(serves)
                     if port is None or port.retired:
-                        port = Port(self.name, self._kind, self._host, serves=serves)
+                        self._enter(self._home)
+                        port = Port(self.name, self._kind, self._host, self._home, serves=serves)
                         self._current[serves] = port
                         self._ports = [*(p for p in self._ports if not p.closed), port]
+                self._enter(device)
                 with port.lock:
                     if not port.retired:
                         yield port
@@ -81,53 +111,34 @@ class Fabric:
 
     def sample(self) -> Sample:
         """Something for a peer to read, which shows that the fabric reaches us."""
-        with self._port(serves=True) as port:
-            return Sample(port.ticket(self._shown), self._shown.bases.item(), self._token)
+        with self._port("cpu", serves=True) as port:
+            shown = self._shown
+            return Sample(port.ticket(shown), shown.bases.item(), self._token)
 
     def try_out(self, sample: Sample, check: Check) -> None:
-        memory = ArrayMemory(found := np.zeros(_TOKEN_BYTES, np.uint8))
-        window = np.array([[sample.address, found.ctypes.data, _TOKEN_BYTES]])
+        memory = self._little(bytes(_TOKEN_BYTES))
+        window = np.array([[sample.address, memory.bases.item(), _TOKEN_BYTES]])
         try:
-            self._read_window(sample.ticket, window, memory, check)
+            self.read(sample.ticket, window, memory, check)
         finally:
             self.unpin(memory)
-        if found.tobytes() != sample.token:
+        if memory.read() != sample.token:
             raise self._failed("it reached another process than the peer")
 
     def offer(self, memory: Memory) -> tuple[Port, Ticket]:
         """A peer may read `memory` until the port's `end_offer`."""
-        with self._port(serves=True) as port:
+        with self._port(memory.device, serves=True) as port:
             ticket = port.ticket(memory)
             port.offers += 1
         return port, ticket
-
-    def read(
-        self, ticket: Ticket, source: Runs, target: Runs, staging: Staging, check: Check
-    ) -> None:
-        """Fill `target`. However this ends, the library has stopped writing to it."""
-        theirs = Cursor(source.vectors())
-
-        def fill(memory: Memory, vectors: Iterator[Ints]) -> None:
-            for window in windows(theirs, Cursor(vectors)):
-                self._read_window(ticket, window, memory, check)
-
-        if target.mean_run >= min(SHORTEST_RUN_BYTES, source.mean_run):
-            fill(target.memory, target.vectors())
-            return
-        with staging.receiving.slot(check, target) as slot:
-            memory = ArrayMemory(slot.buffer)
-            try:
-                end = _Reader(functools.partial(fill, memory))
-                relay(end, slot.end(target), slot.buffer, check)
-            finally:
-                self.unpin(memory)
 
     def _turn(self, server: str) -> threading.Semaphore:
         """One window at a time to each server, so that what we know of it can change between."""
         with self._lock:
             return self._turns.setdefault(server, threading.Semaphore())
 
-    def _read_window(self, ticket: Ticket, window: Ints, memory: Memory, check: Check) -> None:
+    def read(self, ticket: Ticket, window: Ints, memory: Memory, check: Check) -> None:
+        """However this ends, the library has stopped writing to `memory`."""
         turn = self._turn(ticket.server)
         while not turn.acquire(timeout=0.02):
             check()
@@ -140,7 +151,7 @@ class Fabric:
     def _attempt(self, ticket: Ticket, window: Ints, memory: Memory, check: Check) -> bool:
         """False if the port closed under it."""
         check()
-        with self._port(serves=False) as port:
+        with self._port(memory.device, serves=False) as port:
             port.pin(memory)
             try:
                 if not port.library.connect(ticket):
@@ -189,6 +200,7 @@ class Fabric:
 
     def forget(self, server: str) -> None:
         """Drop our connection to a server. A link that still uses it connects again."""
+        self._enter("cpu")
         with self._turn(server):
             if (port := self._current.get(False)) is not None:
                 with port.lock, contextlib.suppress(Exception):  # it may have dropped it itself
@@ -198,6 +210,8 @@ class Fabric:
     def unpin(self, memory: Memory) -> None:
         for port in self._ports:
             with port.lock:
+                if port.has(memory):
+                    self._enter(memory.device)
                 port.unpin(memory)
                 if port.retired and not port.offers:
                     port.close()

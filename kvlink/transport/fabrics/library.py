@@ -1,5 +1,6 @@
 """What a fabric's library must do."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from enum import Enum, auto
@@ -29,8 +30,24 @@ class Library(ABC):
     poll_s: ClassVar[float]  # the pause between polls of a read that has just begun
 
     @abstractmethod
-    def __init__(self, name: str, host: str, *, serves: bool) -> None:
-        """`name` never comes again. One that `serves` answers reads without being polled."""
+    def __init__(self, name: str, host: str, device: str, *, serves: bool) -> None:
+        """`name` never comes again. One that `serves` answers reads without being polled.
+
+        `device` is the one that it is bound to, and the thread's current one; or else "cpu".
+        """
+
+    @classmethod
+    def is_bound_to(cls, device: str) -> bool:
+        """Whether an instance serves such a device only if it was started on it."""
+        return False
+
+    @abstractmethod
+    def reaches(self, device: str) -> bool:
+        """A library that takes a device's address for the host's may crash the process."""
+
+    def alignment(self, device: str) -> int:
+        """Of the addresses that it registers."""
+        return 1
 
     @abstractmethod
     def register(self, region: Registration) -> None: ...
@@ -61,6 +78,10 @@ class Library(ABC):
     @abstractmethod
     def close(self) -> None:
         """The only way to stop a read: afterwards the library touches no memory of ours."""
+
+
+def has_rdma() -> bool:
+    return os.path.exists("/dev/infiniband")
 
 
 def missing(name: str, error: Exception) -> InvalidRequestError:

@@ -9,13 +9,16 @@ import os
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from kvlink.errors import CapacityError, LinkError
-from kvlink.transport.fabrics.library import Library, Registration, Status, missing
+from kvlink.transport.fabrics.library import Library, Registration, Status, has_rdma, missing
 from kvlink.types import Ints
 from kvlink.wire.peer import Ticket
 
 _RUNNING, _DONE, _FAILED = 0, 1, -1
+_HCCS_ALIGNMENT = 2 << 20
 
 
 @dataclass(slots=True)
@@ -24,31 +27,55 @@ class _Read:
     failed: bool = False
 
 
+def _module() -> Any:
+    try:
+        return importlib.import_module("mooncake.engine")
+    except ImportError as error:
+        raise missing("mooncake", error) from None
+
+
+def _built_for_ascend() -> bool:
+    """Unlike CUDA's, that build has no flag. It does bring a library of its own."""
+    return bool(_module()) and "ascend_transport" in Path("/proc/self/maps").read_text()
+
+
 class Mooncake(Library):
     poll_s = 0.0002  # its own threads move the bytes
 
-    def __init__(self, name: str, host: str, *, serves: bool) -> None:
+    def __init__(self, name: str, host: str, device: str, *, serves: bool) -> None:
         # Or every run over TCP takes a connection, and a port for a minute after it.
         os.environ.setdefault("MC_TCP_ENABLE_CONNECTION_POOL", "1")
-        try:
-            self._engine = importlib.import_module("mooncake.engine").TransferEngine()
-        except ImportError as error:
-            raise missing("mooncake", error) from None
+        self._engine, self._device = _module().TransferEngine(), device
         self._host = f"[{host}]" if ":" in host else host
         # The engine picks its protocol from its build and the hardware, whatever is named here.
-        if self._engine.initialize(self._host, "P2PHANDSHAKE", "tcp", ""):
+        protocol = "tcp" if device == "cpu" else "ascend"
+        if self._engine.initialize(self._host, "P2PHANDSHAKE", protocol, ""):
             raise LinkError(f"mooncake did not start on {host}: its log says why")
         self._servers: dict[bytes, str] = {}  # by route
 
+    @classmethod
+    def is_bound_to(cls, device: str) -> bool:
+        return device.startswith("npu") and _built_for_ascend()
+
+    def reaches(self, device: str) -> bool:
+        if device.startswith("cuda"):  # over TCP, our own pinned buffers are the faster way
+            rdma = has_rdma() and "MC_FORCE_TCP" not in os.environ
+            return rdma and bool(getattr(_module(), "SUPPORT_CUDA", True))
+        return device in ("cpu", self._device)
+
+    def alignment(self, device: str) -> int:
+        return _HCCS_ALIGNMENT if device.startswith("npu") else 1
+
     def register(self, region: Registration) -> None:
+        """The calls for one region keep the GIL, and those for a batch do not."""
         place = "*" if region.device == "cpu" else region.device
-        if code := self._engine.register_memory(region.address, region.nbytes, place):
+        if code := self._engine.batch_register_memory([region.address], [region.nbytes], place):
             raise CapacityError(
                 f"mooncake cannot register {region.nbytes} bytes on {region.device}: error {code}"
             )
 
     def deregister(self, region: Registration) -> None:
-        if code := self._engine.unregister_memory(region.address):
+        if code := self._engine.batch_unregister_memory([region.address]):
             raise LinkError(f"mooncake cannot deregister memory: error {code}")
 
     def describe(self, regions: Sequence[Registration]) -> bytes:

@@ -4,44 +4,77 @@ Releasing a request does not stop it, and one that has failed may have parts tha
 """
 
 import ctypes
-import importlib
+import importlib.util
 import os
+import runpy
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from kvlink import address
 from kvlink.errors import CapacityError, InvalidRequestError
-from kvlink.transport.fabrics.library import Library, Registration, Status, missing
+from kvlink.transport.fabrics.library import Library, Registration, Status, has_rdma, missing
 from kvlink.types import Ints
 from kvlink.wire.peer import Ticket
 
 _MAX_LEFT_OPEN = 256
 _IDLE_POLL_US = 10_000  # events wake the progress thread sooner
+_PCI = Path("/sys/bus/pci/devices")
+_CUDA_TLS = {"cuda", "cuda_copy", "cuda_ipc", "gdr_copy"}
+
+
+def _torch_cuda() -> str | None:
+    """The version that torch was built for, without importing torch."""
+    spec = importlib.util.find_spec("torch")
+    version = (
+        spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py")))
+    )
+    return version["cuda"] if version else None
 
 
 def _bindings() -> Any:
-    """Beneath `nixl_agent`, whose progress thread always spins."""
-    errors = []
-    for package in ("nixl_cu12", "nixl_cu13"):
+    """Beneath `nixl_agent`, whose progress thread always spins. The build must match torch's."""
+    cuda, errors = _torch_cuda(), []
+    for major in [cuda.partition(".")[0]] if cuda else ("13", "12"):
         try:
-            return importlib.import_module(f"{package}._bindings")
+            return importlib.import_module(f"nixl_cu{major}._bindings")
         except ImportError as error:
             errors.append(error)
-    raise missing("nixl", errors[0])
+    raise missing("nixl", errors[-1])
+
+
+def _transports() -> set[str]:
+    return set(os.environ.get("UCX_TLS", "all").replace(" ", "").split(","))
 
 
 def _without_rdma() -> bool:
-    only_tcp = set(os.environ.get("UCX_TLS", "all").split(",")) <= {"tcp", "self"}
-    return only_tcp or not os.path.exists("/dev/infiniband")
+    return _transports() - _CUDA_TLS <= {"tcp", "self"} or not has_rdma()
+
+
+def _has_nvidia_gpu() -> bool:
+    """As NIXL looks for one."""
+    return any(
+        (device / "vendor").read_text().startswith("0x10de")
+        and (device / "class").read_text().startswith(("0x0300", "0x0302"))
+        for device in _PCI.glob("*")
+    )
+
+
+def _allow_cuda() -> None:
+    """On a host with a GPU, NIXL refuses a list of transports that leaves it out."""
+    names = os.environ.get("UCX_TLS", "all")
+    listed = not names.strip().startswith("^") and not _transports() & {"all", "cuda", "cuda_copy"}
+    if listed and _has_nvidia_gpu():
+        os.environ["UCX_TLS"] = f"{names},cuda_copy"
 
 
 class Nixl(Library):
     poll_s = 0.0  # over TCP, polling is what moves the bytes
     _left_open = 0
 
-    def __init__(self, name: str, host: str, *, serves: bool) -> None:
+    def __init__(self, name: str, host: str, device: str, *, serves: bool) -> None:
         if Nixl._left_open >= _MAX_LEFT_OPEN and not serves:
             raise CapacityError(
                 f"nixl over TCP has been stopped in mid-read {_MAX_LEFT_OPEN} times, and each "
@@ -49,6 +82,7 @@ class Nixl(Library):
             )
         if _without_rdma():  # the wheel's InfiniBand modules crash the process as it exits
             os.environ.setdefault("UCX_MODULES", "^ib,rdmacm")
+        _allow_cuda()
         self._api = api = _bindings()
         config = api.nixlAgentConfig()
         config.useProgThread, config.pthrDelay = serves, _IDLE_POLL_US
@@ -57,7 +91,11 @@ class Nixl(Library):
         options = {"engine_config": "NET_DEVICES=lo"} if address.names_loopback(host) else {}
         self._agent.createBackend("UCX", options)
         self._loaded: dict[str, tuple[int, set[bytes]]] = {}  # by server: its epoch, and routes
-        self._requests: dict[int, str] = {}  # unfinished, with the device that each fills
+        self._requests: set[int] = set()  # unfinished
+
+    def reaches(self, device: str) -> bool:
+        """Over TCP, only a read into host memory can be stopped safely: see `close`."""
+        return device == "cpu" or (device.startswith("cuda") and not _without_rdma())
 
     def _place(self, device: str) -> tuple[Any, int]:
         kind, _, index = device.partition(":")
@@ -105,14 +143,14 @@ class Nixl(Library):
         read = self._api.NIXL_READ
         request: int = self._agent.createXferReq(read, ours, theirs, ticket.server, "", [])
         self._agent.postXferReq(request, "")
-        self._requests[request] = device
+        self._requests.add(request)
         return request
 
     def poll(self, read: int) -> Status:
-        device = self._requests.pop(read)  # first, as most failures raise
+        self._requests.remove(read)  # first, as most failures raise
         status = self._agent.getXferStatus(read)
         if status == self._api.NIXL_IN_PROG:
-            self._requests[read] = device
+            self._requests.add(read)
             return Status.running
         if status != self._api.NIXL_SUCCESS:
             return Status.lost
@@ -121,7 +159,7 @@ class Nixl(Library):
 
     def close(self) -> None:
         try:
-            if set(self._requests.values()) == {"cpu"} and _without_rdma():
+            if self._requests and _without_rdma():
                 # UCX aborts a server whose reader hangs up with replies due. Here bytes land only
                 # while the agent is polled, so it is left open, and never touched again.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._agent))

@@ -4,7 +4,9 @@ import secrets
 import threading
 from dataclasses import dataclass
 
-from kvlink.cache.memory import Memory
+import numpy as np
+
+from kvlink.cache.memory import Memory, holders
 from kvlink.errors import InvalidRequestError
 from kvlink.transport.fabrics.library import Library, Registration
 from kvlink.wire.peer import Ticket
@@ -21,9 +23,11 @@ class _Pin:
 class Port:
     """Callers hold `lock`, and look at `closed` first."""
 
-    def __init__(self, fabric: str, kind: type[Library], host: str, *, serves: bool) -> None:
+    def __init__(
+        self, fabric: str, kind: type[Library], host: str, device: str, *, serves: bool
+    ) -> None:
         self._fabric, self.name = fabric, f"kvlink-{secrets.token_hex(12)}"
-        self.library = kind(self.name, host, serves=serves)
+        self.library = kind(self.name, host, device, serves=serves)
         self.lock = threading.Lock()
         self.closed = False
         self.retired = False  # it takes no more offers, and closes after its last
@@ -33,12 +37,20 @@ class Port:
         self._used: dict[Memory, list[_Pin]] = {}
         self._routes: dict[Memory, bytes] = {}
 
+    def retire(self) -> None:
+        self.retired = True
+        if not self.offers:
+            self.close()
+
+    def has(self, memory: Memory) -> bool:
+        return memory in self._used
+
     def pin(self, memory: Memory) -> None:
         if memory in self._used:
             return
         used = self._used[memory] = []
         try:
-            for region, owner in _regions(memory):
+            for region, owner in _regions(memory, self.library.alignment(memory.device)):
                 if (pin := self._covering(region)) is None:
                     self.library.register(region)
                     self._pins[pin := _Pin(region, owner)] = None
@@ -101,9 +113,13 @@ class Port:
                 table.clear()
 
 
-def _regions(memory: Memory) -> list[tuple[Registration, object]]:
-    """Whole storages, the largest first."""
-    if not (storages := memory.storages()):
-        raise InvalidRequestError(f"a fabric needs addresses, and {memory.device} gives none")
-    storages.sort(key=lambda storage: -storage.nbytes)
-    return [(Registration(at, nbytes, memory.device), owner) for at, nbytes, owner in storages]
+def _regions(memory: Memory, alignment: int) -> list[tuple[Registration, object]]:
+    """Whole storages from their first aligned byte, the largest first."""
+    storages = sorted(memory.storages(), key=lambda storage: -storage.nbytes)
+    starts = np.array([at + -at % alignment for at, _, _ in storages])
+    if (memory.bases < starts[holders(storages, memory.bases)]).any():
+        raise InvalidRequestError(f"its tensors do not start at a multiple of {alignment} bytes")
+    return [
+        (Registration(start, at + nbytes - start, memory.device), owner)
+        for start, (at, nbytes, owner) in zip(starts.tolist(), storages, strict=True)
+    ]

@@ -1,7 +1,5 @@
 """Sleep and wake of memory on an accelerator. These need `--device`."""
 
-import sys
-
 import pytest
 
 import kvlink
@@ -9,9 +7,7 @@ from tests.support import kv
 from tests.support.nodes import WAIT_S
 
 
-def test_an_embedded_cache_has_no_memory_while_asleep(fleet, device, monkeypatch):
-    if hasattr(npu := sys.modules.get("torch_npu"), "shareable"):
-        monkeypatch.setattr(npu, "shareable", False)
+def test_an_embedded_cache_has_no_memory_while_asleep(fleet, device):
     p, d = fleet.node(), fleet.node()
     src, dst = kv.source(p, device=device, allocated=True), kv.poisoned(d)
     src.cache.sleep()
