@@ -56,7 +56,8 @@ class Daemon:
             publisher = events.Publisher(runtime, settings, identity, events_at)
             stack.callback(publisher.endpoint.close)
         if settings.metrics is not None:
-            from kvlink.daemon.monitoring import metrics, web  # only where they are used
+            from kvlink.daemon.gauges import Gauges  # prometheus_client, only where it is used
+            from kvlink.daemon.monitoring import metrics, web
 
             counters = metrics.Counters()
             site = stack.enter_context(sockets.listen(settings.metrics, "serve metrics"))
@@ -72,7 +73,7 @@ class Daemon:
         self.drain = Drain(core)
 
         if site is not None and counters is not None:
-            counters.registry.register(metrics.Gauges(core))
+            counters.registry.register(Gauges(core))
             stack.callback(web.Site(site, counters.registry, core.healthy).close)
         with runtime.lock:
             stack.callback(self._stop, Acceptor(runtime, port, self._adopt, core.server.make_room))

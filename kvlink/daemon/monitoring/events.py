@@ -55,7 +55,7 @@ class Publisher:
         head = {"seq": self._seq, "kind": kind, "time": time.time()} | self._who
         topic = kind.encode()
         with contextlib.suppress(TypeError, ValueError, RecursionError):
-            body = msgspec.json.encode(head | _plain(fields) | head)
+            body = msgspec.json.encode(head | fields | head)
             for subscriber, topics in self.topics.items():
                 if any(map(topic.startswith, topics)):
                     subscriber.send(topic, body)
@@ -72,12 +72,3 @@ class Publisher:
 
     def closed(self, sender: Sender) -> None:
         self.topics.pop(sender, None)
-
-
-def _plain(value: Any) -> Any:
-    """With bytes as hex."""
-    if isinstance(value, dict):
-        return {name: _plain(entry) for name, entry in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_plain(entry) for entry in value]
-    return value.hex() if isinstance(value, bytes) else value

@@ -1,16 +1,9 @@
 """One daemon's Prometheus metrics. Each label takes its values from a fixed set in our code."""
 
-from collections import Counter as Tally
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from prometheus_client.registry import Collector
-
-from kvlink.cache import layout as layouts
-from kvlink.daemon.core import Core
-from kvlink.fsm.entity import State
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
 _BUCKETS_S = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
 _DIRECTIONS = {
@@ -74,57 +67,3 @@ class Counters:
             for field, histogram in self._times.items():
                 if field in fields:
                     histogram.labels(operation).observe(fields[field])
-
-
-class Gauges(Collector):
-    """Reads the core when it is scraped."""
-
-    def __init__(self, core: Core) -> None:
-        self._core = core
-
-    def collect(self) -> Iterator[Metric]:
-        core = self._core
-        with core.runtime.lock:  # copies only: the counting is done outside
-            keys, caches = list(core.keys.live.values()), list(core.caches.caches.values())
-            entities = [*core.server.strangers, *(e for link in core.links for e in link.entities)]
-            ours, theirs = list(core.links.outbound.values()), len(core.links.inbound)
-            errors, running = dict(core.monitor.errors), core.running
-        states = Tally({state.group: 0 for state in State})
-        states.update(entity.state.group for entity in entities)
-        yield _gauge("entities", "Connections, by their state.", "state", states)
-
-        up = sum(link.is_up() for link in ours)
-        links = GaugeMetricFamily("kvlink_links", "Links.", labels=("direction", "state"))
-        links.add_metric(("out", "up"), up)
-        links.add_metric(("out", "down"), len(ours) - up)
-        links.add_metric(("in", "up"), theirs)
-        yield links
-
-        counts = CounterMetricFamily("kvlink_errors", "Errors of any request.", labels=("kind",))
-        for kind, count in errors.items():
-            counts.add_metric((kind,), count)
-        yield counts
-
-        queued = sum(link.queued for link in ours)
-        yield GaugeMetricFamily("kvlink_running", "Our pulls, pushes and copies now.", running)
-        yield GaugeMetricFamily("kvlink_queued", "Exchanges in line for a connection.", queued)
-        yield GaugeMetricFamily(
-            "kvlink_staging_bytes", "Staging buffers.", core.paths.staging_bytes
-        )
-        yield GaugeMetricFamily("kvlink_healthy", "1 while /healthz says ok.", core.healthy())
-
-        kinds = Tally(dict.fromkeys(("lease", "prefix", "expect"), 0))
-        kinds.update(key.kind for key in keys)
-        memory = Tally({"cpu": 0})
-        for cache in caches:
-            memory[cache.device] += layouts.nbytes(cache.layout)
-        yield _gauge("keys", "Live keys.", "kind", kinds)
-        yield _gauge("cache_bytes", "The size of the caches.", "device", memory)
-        yield GaugeMetricFamily("kvlink_caches", "Caches.", len(caches))
-
-
-def _gauge(name: str, meaning: str, label: str, values: Mapping[str, int]) -> Metric:
-    family = GaugeMetricFamily(f"kvlink_{name}", meaning, labels=(label,))
-    for value, count in values.items():
-        family.add_metric((value,), count)
-    return family

@@ -55,7 +55,7 @@ def test_a_clients_pool_events_pass_through_and_cannot_forge_the_number(watched,
     node = watched(home)
     seen = subscribe(node)
     node._emit("pool.created", blocks=object())
-    node._emit("pool.stored", hash=b"\x01\xff", parent=None, seq=-1)
+    node._emit("pool.stored", hash="01ff", parent=None, seq=-1)
     event = seen.next("pool.stored", hash="01ff", parent=None)
     assert event["seq"] > 1
     assert [event["kind"] for event in seen.seen] == ["subscriber.joined", "pool.stored"]
