@@ -95,14 +95,14 @@ class Expect(Key):
         self.coverage.seal()
 
     def claim(
-        self, index: int, cut: Slice, tokens: TokenRange | None, share: Sequence[Claim] = ()
+        self, index: int, slice: Slice, tokens: TokenRange | None, share: Sequence[Claim] = ()
     ) -> None:
-        """Let one push write `cut`. `tokens` is its whole range, unless it named a part of ours.
+        """Let one push write `slice`. `tokens` is its whole range, unless it named a part of ours.
 
         Its first stripe claims its whole `share` too. A refusal claims nothing.
         """
         start, stop = held = self.regions[index].extent.held_tokens
-        first, last = span = tokens or held
+        first, last = pushed = tokens or held
         if index in self._open:
             size = self.regions[index].cache.layout.block_size or 1
             if first != start or not stop - size < last <= stop:
@@ -110,22 +110,22 @@ class Expect(Key):
                     f"sizes differ: tokens {first}..{last} do not run from the first expected "
                     "token into the last expected block; for an offset, give the expect's tokens"
                 )
-        elif span != held:
+        elif pushed != held:
             raise InvalidRequestError(
                 f"sizes differ: tokens {first}..{last} pushed, {start}..{stop} expected"
             )
-        if cut.start < first or cut.start + cut.tokens > last:
+        if slice.start < first or slice.start + slice.tokens > last:
             raise InvalidRequestError(f"a stripe runs outside its push's tokens {first}..{last}")
         if len({claim.index for claim in share if claim.index < len(self.regions)}) < len(share):
             raise InvalidRequestError("a push's share names a region twice, or one too many")
-        self._stripes.require_free(index, cut)
+        self._stripes.require_free(index, slice)
         for claim in share:
-            self._shares.require_free(claim.index, claim.cut)
-        self._stripes.add(index, cut)
+            self._shares.require_free(claim.index, claim.slice)
+        self._stripes.add(index, slice)
         for claim in share:
-            self._shares.add(claim.index, claim.cut)
+            self._shares.add(claim.index, claim.slice)
         if index in self._open:
-            self._fix(index, span)
+            self._fix(index, pushed)
 
     def _fix(self, index: int, tokens: TokenRange) -> None:
         # The range asked for stays unset, or a later push of other tokens would be shifted onto it.

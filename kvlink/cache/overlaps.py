@@ -15,13 +15,13 @@ from kvlink.types import Ints
 from kvlink.wire.peer import Slice
 
 Use = tuple[int, LocalRegion, Slice]  # with the index of its region
-_Runs = tuple[int, Ints, Ints]  # an owner, and its runs' starts and lengths
+_Owned = tuple[int, Ints, Ints]  # an owner, and its runs' starts and lengths
 
 _READ = -1  # the owner of everything that is only read, which may overlap itself
 
 
 def require_apart(written: Sequence[Use], read: Sequence[Use] = ()) -> None:
-    uses = [*written, *((_READ, side, cut) for _, side, cut in read)]
+    uses = [*written, *((_READ, region, slice) for _, region, slice in read)]
     by_device: dict[str, dict[Cache, list[Use]]] = {}
     for use in uses if len({use[0] for use in uses}) > 1 else ():
         cache = use[1].cache
@@ -40,24 +40,24 @@ def require_apart(written: Sequence[Use], read: Sequence[Use] = ()) -> None:
             )
 
 
-def _tensors(cache: Cache) -> _Runs:
+def _tensors(cache: Cache) -> _Owned:
     bases, reaches = cache.memory.bases, [layouts.reach(part) for part in cache.layout.parts]
     return cache.id, bases.ravel(), np.tile(reaches, len(bases))
 
 
-def _blocks(use: Use) -> _Runs:
-    owner, (cache, _, table), cut = use
+def _blocks(use: Use) -> _Owned:
+    owner, (cache, _, table), slice = use
     size = cache.layout.block_size or 1
-    blocks = table[cut.start // size : -(-(cut.start + cut.tokens) // size)]
+    blocks = table[slice.start // size : -(-(slice.start + slice.tokens) // size)]
     return owner, blocks, np.ones_like(blocks)
 
 
-def _bytes(use: Use) -> Iterable[_Runs]:
-    owner, side, cut = use
-    return ((owner, vectors[:, 0], vectors[:, 1]) for vectors in side.runs(cut).vectors())
+def _bytes(use: Use) -> Iterable[_Owned]:
+    owner, region, slice = use
+    return ((owner, vectors[:, 0], vectors[:, 1]) for vectors in region.runs(slice).vectors())
 
 
-def _crossing(runs: Iterable[_Runs]) -> tuple[int, int] | None:
+def _crossing(runs: Iterable[_Owned]) -> tuple[int, int] | None:
     """Two owners whose runs overlap, if any do."""
     if not (listed := list(runs)):
         return None

@@ -34,8 +34,8 @@ class Move(NamedTuple):
 
     def of_layers(self, positions: Sequence[int]) -> "Move":
         src, dst = (
-            replace(cut, layers=tuple(cut.layers[at] for at in positions))
-            for cut in (self.src, self.dst)
+            replace(slice, layers=tuple(slice.layers[at] for at in positions))
+            for slice in (self.src, self.dst)
         )
         return self._replace(src=src, dst=dst)
 
@@ -54,19 +54,19 @@ class Move(NamedTuple):
             skip = a * self.grain
             tokens = min(b * self.grain, self.src.tokens) - skip
             src, dst = (
-                replace(c, start=c.start + skip, other_start=c.other_start + skip, tokens=tokens)
-                for c in (self.src, self.dst)
+                replace(s, start=s.start + skip, other_start=s.other_start + skip, tokens=tokens)
+                for s in (self.src, self.dst)
             )
             layer_bytes = self.layer_bytes // grains * (b - a)
             moves.append(Move(self.peer, src, dst, layer_bytes, self.grain))
         return moves
 
-    def pieces(self, max_bytes: int) -> list["Move"]:
+    def split_under(self, max_bytes: int) -> list["Move"]:
         """Moves of at most `max_bytes`, or else of one grain of one layer, in the layers' order."""
         layers, grains = len(self.src.layers), -(-self.src.tokens // self.grain)
         shares = _shares(layers, -(-layers // max(1, max_bytes // self.layer_bytes)))
-        cuts = -(-grains // max(1, max_bytes // (self.layer_bytes // grains)))
-        return [piece for a, b in shares for piece in self.of_layers(range(a, b)).split(cuts)]
+        count = -(-grains // max(1, max_bytes // (self.layer_bytes // grains)))
+        return [move for a, b in shares for move in self.of_layers(range(a, b)).split(count)]
 
 
 def _shares(total: int, count: int) -> list[TokenRange]:
@@ -102,10 +102,12 @@ def gather(sources: tuple[Extent, ...], into: Extent) -> Plan:
         return _NOTHING
     for source in present.values():
         _require_alike(source.layout, into.layout)
-    spans = {_token_spans(source, into) for source in present.values()}
-    if len(spans) > 1:
-        raise IncompatibleError(f"the sources hold different tokens: {sorted(a for a, _ in spans)}")
-    src_tokens, dst_tokens = spans.pop()
+    ranges = {_token_ranges(source, into) for source in present.values()}
+    if len(ranges) > 1:
+        raise IncompatibleError(
+            f"the sources hold different tokens: {sorted(a for a, _ in ranges)}"
+        )
+    src_tokens, dst_tokens = ranges.pop()
     total = _model_heads([extent.layout for extent in (into, *present.values())])
     wanted = layouts.held_heads(into.layout, total)
     heads = {i: layouts.held_heads(source.layout, total) for i, source in present.items()}
@@ -142,7 +144,7 @@ def share(source: Extent, to: Extent, keyed: bool) -> Plan:
     if _declines(source, to) or (keyed and () in (source.layers, to.layers)):
         return _NOTHING
     _require_alike(source.layout, to.layout)
-    src_tokens, dst_tokens = _token_spans(source, to)
+    src_tokens, dst_tokens = _token_ranges(source, to)
     total = _model_heads([source.layout, to.layout])
     pairs = _layer_pairs(source, to, partly=keyed or layouts.is_stage(source.layout))
     shard = source.layout.shard
@@ -224,8 +226,8 @@ def _differ(field: str, source: object, destination: object) -> IncompatibleErro
     )
 
 
-def _model_heads(sides: Sequence[Layout]) -> int:
-    known = {total for side in sides if (total := layouts.model_heads(side)) is not None}
+def _model_heads(every: Sequence[Layout]) -> int:
+    known = {total for layout in every if (total := layouts.model_heads(layout)) is not None}
     if len(known) > 1:
         counts = " and ".join(map(str, sorted(known)))
         raise IncompatibleError(f"heads differ: the two sides' models have {counts} KV heads")
@@ -254,7 +256,7 @@ def _require_alike(src: Layout, dst: Layout) -> None:
         raise _differ("block_size, with no token axis,", src.block_size, dst.block_size)
 
 
-def _token_spans(source: Extent, into: Extent) -> tuple[TokenRange, TokenRange]:
+def _token_ranges(source: Extent, into: Extent) -> tuple[TokenRange, TokenRange]:
     src = source.tokens or into.tokens or source.held_tokens
     dst = into.tokens or src
     unit = "blocks" if into.layout.block_size is None else "tokens"
@@ -273,11 +275,11 @@ def _token_spans(source: Extent, into: Extent) -> tuple[TokenRange, TokenRange]:
                 f"of the destination's {room // size} blocks"
                 + (f" of {size}; give the destination's tokens" if unit == "tokens" else "")
             )
-    for side, (start, stop), extent in (("source", src, source), ("destination", dst, into)):
+    for end, (start, stop), extent in (("source", src, source), ("destination", dst, into)):
         first, last = extent.held_tokens
         if start < stop and not first <= start < stop <= last:
             raise InvalidRequestError(
-                f"{unit} {start}..{stop} are outside the {side}, which holds {first}..{last}"
+                f"{unit} {start}..{stop} are outside the {end}, which holds {first}..{last}"
             )
     return src, dst
 
@@ -330,7 +332,7 @@ def _move(
     src_tokens: TokenRange,
     dst_tokens: TokenRange,
 ) -> Move:
-    src_heads, dst_heads = (layouts.held_heads(side, total_heads) for side in (src, dst))
+    src_heads, dst_heads = (layouts.held_heads(each, total_heads) for each in (src, dst))
     sliced = layouts.has_axis(src, "head")
     if not sliced and src_heads != dst_heads:
         raise _opaque(src_heads, dst_heads)
@@ -343,8 +345,8 @@ def _move(
     )
     count, tokens = len(heads) if sliced else 1, src_tokens[1] - src_tokens[0]
 
-    def cut(side: int, first_head: int, start: int, other: Layout, other_start: int) -> Slice:
-        ids = tuple(pair[side] for pair in layers)
+    def slice_at(end: int, first_head: int, start: int, other: Layout, other_start: int) -> Slice:
+        ids = tuple(pair[end] for pair in layers)
         size = other.block_size or 1
         head = heads.start - first_head
         return Slice(ids, head, count, start, tokens, other_start, size, fused, orders)
@@ -355,8 +357,8 @@ def _move(
     grain_bytes = block_bytes * grain // size * count // layouts.width(src)
     return Move(
         peer,
-        cut(0, src_heads.start, src_tokens[0], dst, dst_tokens[0]),
-        cut(1, dst_heads.start, dst_tokens[0], src, src_tokens[0]),
+        slice_at(0, src_heads.start, src_tokens[0], dst, dst_tokens[0]),
+        slice_at(1, dst_heads.start, dst_tokens[0], src, src_tokens[0]),
         grain_bytes * -(-tokens // grain),
         grain,
     )

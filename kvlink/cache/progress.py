@@ -41,8 +41,8 @@ class Coverage:
     def need(self, layout: Layout, layers: Iterable[int], tokens: TokenRange) -> None:
         self._uncounted.append((layers, width(layout) * (tokens[1] - tokens[0])))
 
-    def need_cut(self, cut: Slice) -> None:
-        self._uncounted.append((cut.layers, cut.heads * cut.tokens))
+    def need_slice(self, slice: Slice) -> None:
+        self._uncounted.append((slice.layers, slice.heads * slice.tokens))
 
     def await_need(self, layers: Iterable[int]) -> None:
         """These layers have a need of unknown size. They wait for it, and the others don't."""
@@ -56,10 +56,10 @@ class Coverage:
         self._sealed = True
         self._wake(list(self._waiters))
 
-    def land(self, cut: Slice) -> None:
-        self._uncounted.append((cut.layers, -cut.heads * cut.tokens))
+    def land(self, slice: Slice) -> None:
+        self._uncounted.append((slice.layers, -slice.heads * slice.tokens))
         if self._waiters:
-            self._wake(cut.layers)
+            self._wake(slice.layers)
 
     def wait(self, layer: int, waiter: Waiter) -> None:
         if self._waiting >= _MAX_WAITERS:
@@ -83,28 +83,28 @@ class Coverage:
 
 
 class Claims:
-    """Cuts of a destination's regions that each have one writer."""
+    """Slices of a destination's regions that each have one writer."""
 
     def __init__(self) -> None:
-        self._cuts: dict[tuple[int, int], list[Slice]] = {}
+        self._slices: dict[tuple[int, int], list[Slice]] = {}
 
-    def require_free(self, region: int, cut: Slice) -> None:
-        for layer in cut.layers:
-            for other in self._cuts.get((region, layer), ()):
+    def require_free(self, region: int, slice: Slice) -> None:
+        for layer in slice.layers:
+            for other in self._slices.get((region, layer), ()):
                 if (
-                    cut.head < other.head + other.heads
-                    and other.head < cut.head + cut.heads
-                    and cut.start < other.start + other.tokens
-                    and other.start < cut.start + cut.tokens
+                    slice.head < other.head + other.heads
+                    and other.head < slice.head + slice.heads
+                    and slice.start < other.start + other.tokens
+                    and other.start < slice.start + slice.tokens
                 ):
                     raise InvalidRequestError(
-                        f"tokens {cut.start}..{cut.start + cut.tokens} of layer {layer} "
+                        f"tokens {slice.start}..{slice.start + slice.tokens} of layer {layer} "
                         "overlap what has already been pushed, or is being pushed"
                     )
 
-    def add(self, region: int, cut: Slice) -> None:
-        for layer in cut.layers:
-            self._cuts.setdefault((region, layer), []).append(cut)
+    def add(self, region: int, slice: Slice) -> None:
+        for layer in slice.layers:
+            self._slices.setdefault((region, layer), []).append(slice)
 
 
 class Gate:

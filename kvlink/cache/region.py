@@ -22,21 +22,21 @@ class LocalRegion(NamedTuple):
     extent: Extent
     table: Ints
 
-    def runs(self, part: Slice) -> Runs:
+    def runs(self, slice: Slice) -> Runs:
         """The table's entries must have been checked."""
         self.cache.memory.require_unmoved()
-        return Runs.of(self.cache.layout, self.cache.memory, self.table, part)
+        return Runs.of(self.cache.layout, self.cache.memory, self.table, slice)
 
-    def admit(self, part: Slice, *, written: bool) -> Runs:
+    def admit(self, slice: Slice, *, written: bool) -> Runs:
         """The runs of a peer's slice, if it lies inside this region."""
         extent = self.extent
-        (first, last), stop = extent.held_tokens, part.start + part.tokens
-        if not first <= part.start < stop <= last:
-            raise InvalidRequestError(f"tokens {part.start}..{stop} are outside {first}..{last}")
-        if extent.held_layers != part.layers and not set(extent.held_layers) >= set(part.layers):
-            raise InvalidRequestError(f"layers {part.layers!s:.200} are outside the region")
-        self.check((part.start, stop), written=written)
-        return self.runs(part)
+        (first, last), stop = extent.held_tokens, slice.start + slice.tokens
+        if not first <= slice.start < stop <= last:
+            raise InvalidRequestError(f"tokens {slice.start}..{stop} are outside {first}..{last}")
+        if extent.held_layers != slice.layers and not set(extent.held_layers) >= set(slice.layers):
+            raise InvalidRequestError(f"layers {slice.layers!s:.200} are outside the region")
+        self.check((slice.start, stop), written=written)
+        return self.runs(slice)
 
     def check(self, tokens: TokenRange, *, written: bool) -> None:
         cache, extent = self.cache, self.extent

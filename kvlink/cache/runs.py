@@ -76,16 +76,16 @@ class Runs(NamedTuple):
     layer_runs: int  # before adjacent runs are merged
 
     @classmethod
-    def of(cls, layout: Layout, memory: Memory, table: Ints, cut: Slice) -> "Runs":
+    def of(cls, layout: Layout, memory: Memory, table: Ints, slice: Slice) -> "Runs":
         """The table's entries must have been checked."""
-        count = cut.tokens // min(layout.block_size or 1, cut.other_block_size)
+        count = slice.tokens // min(layout.block_size or 1, slice.other_block_size)
         form = _remembered_form if count <= _REMEMBERED_BOXES else _form
-        entries, shapes, nbytes, runs = form(layout, cut)
+        entries, shapes, nbytes, runs = form(layout, slice)
         boxes = tuple(
             Boxes(tensor, table[positions] * block_stride + within, box)
             for tensor, positions, block_stride, within, box in shapes
         )
-        return cls(layout, memory, table, cut, entries, boxes, nbytes, runs)
+        return cls(layout, memory, table, slice, entries, boxes, nbytes, runs)
 
     @property
     def bases(self) -> Ints:
@@ -156,7 +156,7 @@ class Runs(NamedTuple):
         return self._replace(boxes=boxes, layer_runs=_count_runs(boxes))
 
 
-class Pieces:
+class BatchCursor:
     """A stream's batches, a chunk at a time."""
 
     def __init__(self, runs: Runs) -> None:
@@ -198,25 +198,25 @@ def _merged(starts: Ints, run: int) -> tuple[Ints, Ints]:
 _Shapes = list[tuple[int, Ints, int, Ints, Box]]
 
 
-def _form(layout: Layout, cut: Slice) -> tuple[Ints, _Shapes, int, int]:
-    """All that does not depend on block ids. A peer may have sent the cut: check it."""
-    planes = layouts.planes(layout, fused=cut.fused)
+def _form(layout: Layout, slice: Slice) -> tuple[Ints, _Shapes, int, int]:
+    """All that does not depend on block ids. A peer may have sent the slice: check it."""
+    planes = layouts.planes(layout, fused=slice.fused)
     index = {layer: entry for entry, layer in enumerate(layout.layer_ids)}
     if (
-        not cut.layers
-        or len(index.keys() & cut.layers) != len(cut.layers)
-        or cut.head + cut.heads > layouts.width(layout)
-        or [sorted((*order, "block")) for order in cut.orders]
+        not slice.layers
+        or len(index.keys() & slice.layers) != len(slice.layers)
+        or slice.head + slice.heads > layouts.width(layout)
+        or [sorted((*order, "block")) for order in slice.orders]
         != [sorted(plane.part.axes) for plane in planes]
     ):
-        raise InvalidRequestError(f"{cut!s:.300} does not fit the cache's layout")
+        raise InvalidRequestError(f"{slice!s:.300} does not fit the cache's layout")
     sliced = layouts.has_axis(layout, "head")
-    groups = _token_groups(layout, cut)
+    groups = _token_groups(layout, slice)
     shapes: _Shapes = []
-    for (tensor, offset, part), order in zip(planes, cut.orders, strict=True):
+    for (tensor, offset, part), order in zip(planes, slice.orders, strict=True):
         sizes = dict(zip(part.axes, part.shape, strict=True))
         if sliced:
-            sizes["head"], offset = cut.heads, offset + cut.head * part.stride("head")
+            sizes["head"], offset = slice.heads, offset + slice.head * part.stride("head")
         token_stride = part.stride("token") if "token" in sizes else 0
         for sizes["token"], positions, slots in groups:
             shape = (*(sizes[axis] for axis in order), part.itemsize)
@@ -225,28 +225,28 @@ def _form(layout: Layout, cut: Slice) -> tuple[Ints, _Shapes, int, int]:
             shapes.append((tensor, positions, part.stride("block"), within, box))
     layer_bytes = sum(len(shape[1]) * shape[4].nbytes for shape in shapes)
     runs = sum(len(shape[1]) * len(shape[4].starts) for shape in shapes)
-    entries = np.array([index[layer] for layer in cut.layers])
+    entries = np.array([index[layer] for layer in slice.layers])
     return entries, shapes, layer_bytes * len(entries), runs
 
 
 _remembered_form = functools.lru_cache(maxsize=256)(_form)
 
 
-def _token_groups(layout: Layout, cut: Slice) -> list[tuple[int, Ints, Ints]]:
+def _token_groups(layout: Layout, slice: Slice) -> list[tuple[int, Ints, Ints]]:
     """The boxes by length: each length, with its boxes' table positions and slots in the block."""
     size = layout.block_size or 1
     if not layouts.has_axis(layout, "token"):
-        positions = np.arange(cut.start // size, -(-(cut.start + cut.tokens) // size))
+        positions = np.arange(slice.start // size, -(-(slice.start + slice.tokens) // size))
         return [(size, positions, np.zeros_like(positions))]
-    if cut.tokens // min(size, cut.other_block_size, _BOX_TOKENS) > MAX_BLOCKS:
-        raise InvalidRequestError(f"{cut.tokens} tokens span over {MAX_BLOCKS} blocks, the limit")
-    grids = {(-cut.start % size, size)}
-    grids.add((-cut.other_start % cut.other_block_size, cut.other_block_size))
-    if min(size, cut.other_block_size) > _BOX_TOKENS:
+    if slice.tokens // min(size, slice.other_block_size, _BOX_TOKENS) > MAX_BLOCKS:
+        raise InvalidRequestError(f"{slice.tokens} tokens span over {MAX_BLOCKS} blocks, the limit")
+    grids = {(-slice.start % size, size)}
+    grids.add((-slice.other_start % slice.other_block_size, slice.other_block_size))
+    if min(size, slice.other_block_size) > _BOX_TOKENS:
         grids.add((0, _BOX_TOKENS))
-    marks = [np.arange(first, cut.tokens, step) for first, step in grids]
-    edges = np.unique(np.concatenate([*marks, [0, cut.tokens]]))
-    positions, slots = np.divmod(edges[:-1] + cut.start, size)
+    marks = [np.arange(first, slice.tokens, step) for first, step in grids]
+    edges = np.unique(np.concatenate([*marks, [0, slice.tokens]]))
+    positions, slots = np.divmod(edges[:-1] + slice.start, size)
     lengths = np.diff(edges)
     return [
         (length, positions[lengths == length], slots[lengths == length])

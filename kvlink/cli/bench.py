@@ -17,7 +17,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.text import Text
 
 from kvlink.cache import layout as layouts
-from kvlink.cache import scratch
 from kvlink.cache.memory import pack
 from kvlink.cli import show
 from kvlink.cli.demo_processes import child, workspace
@@ -27,7 +26,7 @@ from kvlink.client.client import Client, connect
 from kvlink.client.embedded import Embedded
 from kvlink.daemon.config import load
 from kvlink.errors import InvalidRequestError, KVLinkError, printable
-from kvlink.link import bench as lending
+from kvlink.link import scratch
 from kvlink.transport import require_known
 from kvlink.types import Ints, Region
 from kvlink.wire import control as calls
@@ -92,12 +91,12 @@ def bench(
             address, control = stack.enter_context(_own_daemon(secret, pack(layout)[1]))
         progress = stack.enter_context(_progress())
         task = progress.add_task("preparing", total=repeats + 1)
-        home = Embedded(settings)
-        node = stack.enter_context(Client(home))
+        daemon = Embedded(settings)
+        node = stack.enter_context(Client(daemon))
         peer = node.link(address, transport=transport)
         if device == "cpu" or control is None:
-            borrow = calls.Borrow(calls.PeerRef(peer.address, False), layout, lending.FILL_S)
-            source, source_device = home.call(borrow, lending.FILL_S), "cpu"
+            borrow = calls.Borrow(calls.PeerRef(peer.address, False), layout, scratch.FILL_S)
+            source, source_device = daemon.call(borrow, scratch.FILL_S), "cpu"
         else:
             owner = stack.enter_context(connect(control))
             source, source_device = _filled(_allocate(owner, layout, device), layout).id, device
@@ -112,7 +111,7 @@ def bench(
                 _bytes(tensor)[0, 0].cpu()  # which waits for the device
             regions = Region(source, theirs), cache.region(ours)
             started = time.perf_counter()
-            result = node.pull(peer, *regions, timeout_s=lending.LIFE_S).result()
+            result = node.pull(peer, *regions, timeout_s=scratch.LIFE_S).result()
             seconds.append(time.perf_counter() - started)
             paths.update(result.paths)
             progress.update(task, advance=1, description="pulling", refresh=True)
@@ -169,7 +168,7 @@ def _allocate(node: Client, layout: Layout, device: str) -> Cache:
 
     layers, (part,) = len(layout.layer_ids), layout.parts
     dtype = getattr(torch, part.dtype)
-    return node.allocate(layers, part.shape, dtype, axes=_AXES, tag=lending.TAG, device=device)
+    return node.allocate(layers, part.shape, dtype, axes=_AXES, tag=scratch.TAG, device=device)
 
 
 def _bytes(tensor: Any) -> Any:

@@ -21,7 +21,7 @@ from kvlink.wire import peer as wire
 
 _ASKER_FIRST_S = 0.5  # we outwait the asker's deadline, so that its own error names the cause
 
-Parts = Sequence[tuple[LocalRegion, wire.Slice]]
+Slices = Sequence[tuple[LocalRegion, wire.Slice]]
 
 
 class Blocks:
@@ -53,8 +53,8 @@ class Blocks:
             return None
         if request.consume is not None:
             link.unconsumed[served.id] = replace(request.consume, key=name, serial=key.serial)
-        parts = [(region, move.src) for region, move in moves]
-        return _Fetch(entity, link, served, key, parts, described)
+        slices = [(region, move.src) for region, move in moves]
+        return _Fetch(entity, link, served, key, slices, described)
 
     def stripe(self, entity: Entity, link: Inbound, request: wire.Read | wire.Write) -> Job:
         stripe, writes, now = request.stripe, isinstance(request, wire.Write), link.runtime.now()
@@ -71,7 +71,7 @@ class Blocks:
             raise
         if isinstance(request, wire.Write):
             return _Write(entity, link, served, held, region, request, self)
-        return _Read(entity, link, served, held, [(region, stripe.cut)], request.paths)
+        return _Read(entity, link, served, held, [(region, stripe.slice)], request.paths)
 
     def _begin(
         self, entity: Entity, link: Inbound, id: int, account: Account, left_s: float, nbytes: int
@@ -87,23 +87,23 @@ class Blocks:
             return region.cache, region
         key = (self.keys.expect if writes else self.keys.lease)(name, stripe.serial)
         region, ready = self.keys.region(key, stripe.index, stripe.region), key.gate.layers
-        if ready is not None and not ready.issuperset(stripe.cut.layers):
+        if ready is not None and not ready.issuperset(stripe.slice.layers):
             raise InvalidRequestError(f"key {name!r} has layers that are not ready")
         return key, region
 
 
 class _Access(Job):
-    def __init__(self, entity: Entity, link: Inbound, served: Served, held: Held, parts: Parts):
-        self._link, self._served, self._parts, self._nbytes = link, served, parts, 0
+    def __init__(self, entity: Entity, link: Inbound, served: Served, held: Held, slices: Slices):
+        self._link, self._served, self._slices, self._nbytes = link, served, slices, 0
         self._hold = held.hold(entity.channel.interrupt)
         served.stripes += 1
-        served.caches.update(region.cache.id for region, _ in parts)
+        served.caches.update(region.cache.id for region, _ in slices)
         if isinstance(held, Key):
             served.account.key_traceparent = held.account.traceparent
 
     def runs(self, header: wire.Message | None) -> Sequence[Runs]:
         written = isinstance(header, wire.Write)
-        found = [region.admit(part, written=written) for region, part in self._parts]
+        found = [region.admit(slice, written=written) for region, slice in self._slices]
         self._nbytes = sum(runs.nbytes for runs in found)
         return found
 
@@ -120,10 +120,10 @@ class _Access(Job):
 
 class _Read(_Access):
     def __init__(
-        self, entity: Entity, link: Inbound, served: Served, held: Held, parts: Parts,
+        self, entity: Entity, link: Inbound, served: Served, held: Held, slices: Slices,
         paths: Sequence[str],
     ) -> None:  # fmt: skip
-        super().__init__(entity, link, served, held, parts)
+        super().__init__(entity, link, served, held, slices)
         self._paths = paths
 
     def paths(self, route: Route) -> Sequence[str]:
@@ -132,10 +132,10 @@ class _Read(_Access):
 
 class _Fetch(_Access):
     def __init__(
-        self, entity: Entity, link: Inbound, served: Served, held: Held, parts: Parts,
+        self, entity: Entity, link: Inbound, served: Served, held: Held, slices: Slices,
         described: wire.Described,
     ) -> None:  # fmt: skip
-        super().__init__(entity, link, served, held, parts)
+        super().__init__(entity, link, served, held, slices)
         self._described = described
 
     def header(self, data: wire.Data) -> wire.Message:
@@ -147,7 +147,7 @@ class _Write(_Access):
         self, entity: Entity, link: Inbound, served: Served, held: Held, region: LocalRegion,
         request: wire.Write, blocks: Blocks,
     ) -> None:  # fmt: skip
-        super().__init__(entity, link, served, held, [(region, request.stripe.cut)])
+        super().__init__(entity, link, served, held, [(region, request.stripe.slice)])
         self._request, self._blocks = request, blocks
         self._expect = held if isinstance(held, Expect) else None
 
@@ -164,18 +164,18 @@ class _Write(_Access):
     def _claim(self) -> None:
         """Its first stripe shows a push's whole share, which is checked before any of it lands."""
         request, stripe, served = self._request, self._request.stripe, self._served
-        own = wire.Claim(None, stripe.index, stripe.cut)
+        own = wire.Claim(None, stripe.index, stripe.slice)
         share = () if served.admitted else request.share or (own,)
         if self._expect is not None:
             self._blocks.keys.check_meta(request.meta)
-            self._expect.claim(stripe.index, stripe.cut, request.tokens, share)
+            self._expect.claim(stripe.index, stripe.slice, request.tokens, share)
             self._expect.account.change(self._link.runtime.now(), moving=1)
             served.expect = self._expect
         elif len(share) > 1:  # only we can tell if two of our caches alias each other
             caches = self._blocks.caches
-            uses = [(c.index, by_id(caches, c.region or stripe.region), c.cut) for c in share]
-            for _, region, part in uses:
-                region.admit(part, written=True)
+            uses = [(c.index, by_id(caches, c.region or stripe.region), c.slice) for c in share]
+            for _, region, slice in uses:
+                region.admit(slice, written=True)
             require_apart(uses)
         served.admitted = True
 
@@ -186,6 +186,6 @@ class _Write(_Access):
             account.transport = self._served.account.transport
             account.landed(self._nbytes, path)
             account.change(self._link.runtime.now(), moving=-1)
-            expect.coverage.land(self._request.stripe.cut)
+            expect.coverage.land(self._request.stripe.slice)
             self._blocks.keys.changed(expect)
         super().succeeded(reply, path)

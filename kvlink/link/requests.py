@@ -6,9 +6,9 @@ from kvlink.cache.manager import CacheManager
 from kvlink.cache.region import LocalRegion
 from kvlink.errors import BusyError, InvalidRequestError, KVLinkError
 from kvlink.link.admission import Admission
-from kvlink.link.bench import Lender
 from kvlink.link.heartbeat import Word
 from kvlink.link.inbound import Inbound
+from kvlink.link.scratch import Lender
 from kvlink.wire import peer as wire
 
 _WATCH_S = 10.0  # then an asker that still waits asks again, so one that has gone costs nothing

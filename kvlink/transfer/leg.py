@@ -101,7 +101,7 @@ class Leg:
         elif link.heartbeat is not None:
             link.heartbeat.listen()
 
-    def cut_stripes(self, ready: set[int] | None, ours: Sequence[LocalRegion]) -> None:
+    def make_stripes(self, ready: set[int] | None, ours: Sequence[LocalRegion]) -> None:
         """Of the moves whose source layers are `ready`. None: all are."""
         assert self.route is not None and self.described is not None
         tasks, self.waiting, self.engaged = self.waiting, [], True
@@ -118,8 +118,8 @@ class Leg:
                 self.stripes.append(Task(index, move))
                 continue
             memory, theirs = ours[index].cache.memory, self.described.device(index)
-            cut = self.route.stripes(move, memory, theirs, sending=self.question.write)
-            self.stripes += [Task(index, stripe, True) for stripe in cut]
+            stripes = self.route.stripes(move, memory, theirs, sending=self.question.write)
+            self.stripes += [Task(index, stripe, True) for stripe in stripes]
 
     def stripe(self, index: int, theirs: Slice) -> Stripe:
         assert self.described is not None

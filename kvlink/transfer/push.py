@@ -71,7 +71,7 @@ class Push(Transfer):
                 self.tokens[leg.link.address, index] = plan.dst_tokens
                 for move in plan.moves:
                     self.assign(leg, index, move)
-                    self.coverage.need_cut(move.src)
+                    self.coverage.need_slice(move.src)
                     claim = Claim(None if keyed else self.call.targets[index], index, move.dst)
                     self.shares.setdefault(leg.link.address, []).append(claim)
                 if index == 0:
@@ -143,7 +143,7 @@ class WriteJob(StripeJob):
         tokens = push.tokens[leg.link.address, index] if stripe.region.tokens is None else None
         told = leg.landed_bytes or move.nbytes == leg.total_bytes
         claims = () if told else push.shares[leg.link.address]
-        share = tuple(Claim(None, index, c.cut) if c.index == index else c for c in claims)
+        share = tuple(Claim(None, index, c.slice) if c.index == index else c for c in claims)
         return Write(stripe, data, tokens, push.account.meta, share)
 
     def interrupt(self, channel: Channel, error: KVLinkError) -> None:

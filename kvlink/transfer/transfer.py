@@ -98,7 +98,7 @@ class Transfer(Operation[TransferResult]):
             self.plan()
         for leg in self.legs:
             if leg.waiting:
-                leg.cut_stripes(self.ready(leg), self.ours)
+                leg.make_stripes(self.ready(leg), self.ours)
             while leg.stripes and leg.running < self.settings.stripes:
                 self.submit(self.stripe_job(leg, leg.stripes.popleft()))
         if not any(leg.waiting or leg.running for leg in self.legs):

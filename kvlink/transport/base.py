@@ -67,7 +67,7 @@ class Ends(NamedTuple):
     def packed(self, move: Move, trial: Trial) -> list[Move]:
         """In stripes that the source can pack."""
         chunk_bytes = (trial.shown if self.sending else trial.theirs).chunk_bytes
-        return move.pieces(max(chunk_bytes, move.nbytes // _MOST_STRIPES))
+        return move.split_under(max(chunk_bytes, move.nbytes // _MOST_STRIPES))
 
 
 class Sending:

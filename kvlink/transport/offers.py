@@ -61,9 +61,9 @@ class Packed(Sending):
 
 def offered_runs(offered: Offer, target: Runs) -> Runs:
     """The other side of `target`, at the sender's addresses."""
-    layout, cut = offered.layout, offered.cut
+    layout, slice = offered.layout, offered.slice
     layouts.require_sound(layout)
-    if _slice_bytes(layout, cut) != target.nbytes:  # first, as runs take memory in proportion
+    if _slice_bytes(layout, slice) != target.nbytes:  # first, as runs take memory in proportion
         raise InvalidRequestError("the offer does not match what was planned")
     tensors = 1 if offered.packed else len(layout.layer_ids) * len(layout.parts)
     if len(offered.bases) != 8 * tensors:
@@ -71,8 +71,8 @@ def offered_runs(offered: Offer, target: Runs) -> Runs:
     if offered.packed:
         return target.packed(int.from_bytes(offered.bases, "little", signed=True))
     table = block_table(offered.blocks, len(offered.blocks))
-    check_blocks(0, layout, table, (cut.start, cut.start + cut.tokens), written=False)
-    source = Runs.of(layout, Addresses(base_table(layout, offered.bases)), table, cut)
+    check_blocks(0, layout, table, (slice.start, slice.start + slice.tokens), written=False)
+    source = Runs.of(layout, Addresses(base_table(layout, offered.bases)), table, slice)
     if _form(source) != _form(target):
         raise InvalidRequestError("the offer does not match what was planned")
     return source
@@ -93,14 +93,14 @@ def _form(runs: Runs) -> object:
     return len(runs.entries), [(len(group.offsets), group.box.shape) for group in runs.boxes]
 
 
-def _slice_bytes(layout: Layout, cut: Slice) -> int:
+def _slice_bytes(layout: Layout, slice: Slice) -> int:
     size = layout.block_size or 1
-    blocks = -(-(cut.start + cut.tokens) // size) - cut.start // size
-    taken = {"block": 1, "token": cut.tokens}
+    blocks = -(-(slice.start + slice.tokens) // size) - slice.start // size
+    taken = {"block": 1, "token": slice.tokens}
     if not layouts.has_axis(layout, "token"):
         taken = {"block": blocks}
     if layouts.has_axis(layout, "head"):
-        taken["head"] = cut.heads
-    return len(cut.layers) * sum(
+        taken["head"] = slice.heads
+    return len(slice.layers) * sum(
         part.itemsize * math.prod(map(taken.get, part.axes, part.shape)) for part in layout.parts
     )

@@ -137,7 +137,7 @@ class Offer(Value, frozen=True):
     """KV that the receiver reads for itself, straight from the sender's memory."""
 
     layout: Layout
-    cut: Slice
+    slice: Slice
     blocks: bytes
     bases: bytes  # int64 [layer, part]: where each tensor starts
     mapping: Mapping | None
@@ -155,13 +155,13 @@ class Offer(Value, frozen=True):
 
 
 class Stripe(Value, frozen=True):
-    """What a read and a write have in common: one piece of a transfer, on the server's side."""
+    """What a read and a write have in common: one stripe of a transfer, on the server's side."""
 
     region: Region
     index: Index  # which of a key's regions
     serial: Index  # which life of the key, so that stripes never mix two
     tag: str
-    cut: Slice
+    slice: Slice
     transfer: Index
     total_bytes: Index  # of all this transfer's stripes on this link
     timeout_s: Seconds
@@ -173,7 +173,7 @@ class Claim(Value, frozen=True):
 
     region: Region | None  # None: that of the stripe which brings it
     index: Index
-    cut: Slice
+    slice: Slice
 
 
 class Message(msgspec.Struct, frozen=True, array_like=True):

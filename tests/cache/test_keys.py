@@ -24,7 +24,7 @@ class World(Offline):
         self.kv, self.ended = self.add(), []
 
     def key(self, kind, *region, name="k", kv=None, keep=False, meta=b"", **fields):
-        regions = [self.side(kv or self.kv, *region or ([4, 2, 7],))]
+        regions = [self.region(kv or self.kv, *region or ([4, 2, 7],))]
         publish = control.Publish(name, (), 10.0, keep, meta, gated=False)
         call = publish if kind is Lease else control.Expect(name, (), 10.0, gated=False)
         key = kind(regions, call, self.time)

@@ -77,13 +77,13 @@ def test_a_region_that_does_not_fit_its_cache_is_refused(world, place, cause):
     ],
 )
 def test_a_bad_entry_of_a_block_table_is_named(world, blocks, cause, padding):
-    window = world.side(world.add(PAGED.but(blocks=60)), [*blocks, *range(10, 10 + padding)])
+    window = world.region(world.add(PAGED.but(blocks=60)), [*blocks, *range(10, 10 + padding)])
     with pytest.raises(InvalidRequestError, match=cause):
         window.check(window.extent.held_tokens, written=True)
 
 
 def test_entries_outside_the_tokens_are_ignored(world):
-    window = world.side(world.add(), [-1, 3, 999])
+    window = world.region(world.add(), [-1, 3, 999])
     window.check((8, 16), written=True)
     for tokens in ((7, 16), (8, 17)):
         with pytest.raises(InvalidRequestError, match="outside cache"):
@@ -91,7 +91,7 @@ def test_entries_outside_the_tokens_are_ignored(world):
 
 
 def test_with_no_token_axis_a_range_starts_on_a_block(world):
-    window = world.side(world.add(PAGED.but(axes="kv block *")), [0, 1])
+    window = world.region(world.add(PAGED.but(axes="kv block *")), [0, 1])
     with pytest.raises(InvalidRequestError, match="3 is not a multiple of 8"):
         window.check((3, 16), written=False)
 
@@ -112,8 +112,8 @@ def test_with_no_token_axis_a_range_starts_on_a_block(world):
     ids=str,
 )
 def test_a_peers_cut_cannot_reach_outside_the_region(world, change):
-    side = world.side(world.add(), [0, 1])
-    cut = plans.gather((side.extent,), side.extent).moves[0].dst
-    assert side.admit(cut, written=True).nbytes == 4 * 2 * 16 * 2 * 128 * 4
+    side = world.region(world.add(), [0, 1])
+    slice = plans.gather((side.extent,), side.extent).moves[0].dst
+    assert side.admit(slice, written=True).nbytes == 4 * 2 * 16 * 2 * 128 * 4
     with pytest.raises(InvalidRequestError):
-        side.admit(replace(cut, **change), written=True)
+        side.admit(replace(slice, **change), written=True)

@@ -62,7 +62,7 @@ def test_any_tokens_and_layers_land_where_indexing_puts_them(world, planner, see
 
     src, blocks, tokens, layers = end(lambda kv: kv.fill())
     dst, to_blocks, to, to_layers = end(lambda kv: kv.poison())
-    sides = world.side(src, blocks, tokens, layers), world.side(dst, to_blocks, to, to_layers)
+    sides = world.region(src, blocks, tokens, layers), world.region(dst, to_blocks, to, to_layers)
     nbytes = run(planner, *sides, stripes=rng.randint(1, 7))
     assert nbytes == dst.receives(src, blocks, to_blocks, tokens, to, layers, to_layers)
     dst.verify()
@@ -72,7 +72,7 @@ def test_any_tokens_and_layers_land_where_indexing_puts_them(world, planner, see
 @pytest.mark.parametrize("order", ORDERS[1:])
 def test_one_axis_order_maps_to_another(world, order):
     src, dst = world.add().fill(), world.add(PAGED.but(order=order)).poison()
-    run(gather, world.side(src, [5, 2], 13), world.side(dst, [0, 9], 13))
+    run(gather, world.region(src, [5, 2], 13), world.region(dst, [0, 9], 13))
     dst.receives(src, [5, 2], [0, 9], 13)
     dst.verify()
 
@@ -81,7 +81,7 @@ def test_long_batch_rows_move_at_an_offset(world):
     spec = CONTIGUOUS.but(layers=1, block_size=3000, dim=4, order="kv batch head token dim")
     src, dst = world.add(spec).fill(), world.add(spec).poison()
     tokens, to = range(7, 2907), range(50, 2950)
-    run(gather, world.side(src, [2], tokens), world.side(dst, [1], to), stripes=3)
+    run(gather, world.region(src, [2], tokens), world.region(dst, [1], to), stripes=3)
     dst.receives(src, [2], [1], tokens, to)
     dst.verify()
 
@@ -90,7 +90,7 @@ def test_long_batch_rows_move_at_an_offset(world):
 @pytest.mark.parametrize("stripes", [1, 2, 3, 9])
 def test_with_no_token_axis_the_end_rounds_up_to_a_block(world, planner, stripes):
     src, dst = world.add(OPAQUE.but(layers=1)).fill(), world.add(OPAQUE.but(layers=1)).poison()
-    sides = world.side(src, [4, 1, 7, 3], range(8, 27)), world.side(dst, [2, 0, 5, 6], 19)
+    sides = world.region(src, [4, 1, 7, 3], range(8, 27)), world.region(dst, [2, 0, 5, 6], 19)
     assert run(planner, *sides, stripes) == dst.receives(src, [1, 7, 3], [2, 0, 5])
     dst.verify()
 
@@ -185,7 +185,7 @@ def test_opaque_pages_go_only_to_the_rank_with_the_same_heads(world):
 def test_a_gather_takes_each_head_from_the_rank_that_holds_it(world):
     ranks = [world.add(rank(Spec(heads=3), i, 2)).fill() for i in range(2)]
     dst = world.add(rank(Spec(heads=2), 1, 3)).poison()
-    sides, into = [world.side(kv, [3, 1]) for kv in ranks], world.side(dst, [0, 2])
+    sides, into = [world.region(kv, [3, 1]) for kv in ranks], world.region(dst, [0, 2])
     for move in plans.gather(tuple(s.extent for s in sides), into.extent).moves:
         carry(move, sides[move.peer], into)
     for kv in ranks:

@@ -4,7 +4,7 @@ import pytest
 
 from kvlink.cache import plan as plans
 from kvlink.cache.overlaps import require_apart
-from kvlink.cache.runs import Pieces
+from kvlink.cache.runs import BatchCursor
 from kvlink.errors import InvalidRequestError
 from tests.support.kv import Spec
 from tests.support.offline import Offline, runs
@@ -13,15 +13,15 @@ PAGED = Spec(dim=4)
 BLOCK = 8 * 2 * 4 * 4  # bytes of one block of K
 
 
-def cut_of(side):
+def slice_of(side):
     return plans.gather((side.extent,), side.extent).moves[0].src
 
 
 def walk(spec, *region):
     world = Offline()
     kv = world.add(spec)
-    side = world.side(kv, *region)
-    return kv, side.runs(cut_of(side))
+    side = world.region(kv, *region)
+    return kv, side.runs(slice_of(side))
 
 
 def test_adjacent_blocks_merge_into_one_run():
@@ -56,9 +56,9 @@ def test_addresses_come_in_batches_that_do_not_grow_with_the_transfer():
 @pytest.mark.parametrize("max_bytes", [100, BLOCK, 1000, 1 << 20])
 def test_pieces_give_the_same_bytes_in_the_same_order_a_chunk_at_a_time(max_bytes):
     _, found = walk(PAGED, [3, 4, 9], range(3, 22))
-    pieces, taken = Pieces(found), []
+    cursor, taken = BatchCursor(found), []
     for done in range(0, found.nbytes, max_bytes):
-        for entry, tensor, offsets, run in pieces.take(min(max_bytes, found.nbytes - done)):
+        for entry, tensor, offsets, run in cursor.take(min(max_bytes, found.nbytes - done)):
             taken += [found.bases[entry, tensor] + at + i for at in offsets for i in range(run)]
         assert len(taken) == min(done + max_bytes, found.nbytes)
     assert taken == [address + i for address, length in runs(found) for i in range(length)]
@@ -84,9 +84,9 @@ def test_a_packed_stream_lies_end_to_end():
 def test_two_regions_collide_only_where_they_share_bytes(aliased, other, shared):
     world = Offline()
     kv = world.add()
-    a = world.side(kv, [2], 4, [0])
-    b = world.side(world.add(tensors=kv.tensors) if aliased else kv, *other)
+    a = world.region(kv, [2], 4, [0])
+    b = world.region(world.add(tensors=kv.tensors) if aliased else kv, *other)
     with (
         pytest.raises(InvalidRequestError, match="overlap") if shared else contextlib.nullcontext()
     ):
-        require_apart([(0, a, cut_of(a)), (1, b, cut_of(b))])
+        require_apart([(0, a, slice_of(a)), (1, b, slice_of(b))])

@@ -7,9 +7,8 @@ import torch
 
 import kvlink
 from kvlink.cache import layout as layouts
-from kvlink.cache import scratch
 from kvlink.errors import BusyError, CapacityError, NotFoundError
-from kvlink.link import bench as lending
+from kvlink.link import scratch
 from kvlink.wire import control as calls
 from tests.support.nodes import until
 
@@ -83,11 +82,11 @@ def test_one_scratch_cache_is_lent_at_a_time_until_its_link_ends():
 
 
 def test_a_scratch_cache_expires_while_its_link_lives(monkeypatch):
-    monkeypatch.setattr(lending, "LIFE_S", 0.05)
+    monkeypatch.setattr(scratch, "LIFE_S", 0.05)
     with kvlink.start() as source, kvlink.start() as node:
         peer, lent = node.link(source.address), borrow(node, source)
         until(lambda: not source.status()["caches"])
-        cache = node.allocate(2, (4, 64), torch.uint8, tag=lending.TAG)
+        cache = node.allocate(2, (4, 64), torch.uint8, tag=scratch.TAG)
         with pytest.raises(NotFoundError):
             node.pull(peer, kvlink.Region(lent, [0]), cache.region([0])).result()
 

@@ -158,22 +158,22 @@ def tell_lies(liar, cases):
     liar.assert_victim_is_well()
 
 
-def _more_blocks(layout, cut, offer):
+def _more_blocks(layout, slice, offer):
     layout[2], offer[2] = 2**40, (2**30).to_bytes(8, "little") * 2
 
 
-def _larger_blocks(layout, cut, offer):
-    layout[3], cut[3] = 2**30, 2**30 - 8
+def _larger_blocks(layout, slice, offer):
+    layout[3], slice[3] = 2**30, 2**30 - 8
 
 
-def _endless_axis(layout, cut, offer):
+def _endless_axis(layout, slice, offer):
     layout[0][0][3][-1], layout[0][0][4][-1] = 10**9, 0
 
 
-def _endless_tokens(layout, cut, offer):
+def _endless_tokens(layout, slice, offer):
     part = layout[0][0]
-    layout[3] = part[3][2] = cut[4] = 10**9
-    part[4][:2], cut[6] = [2**50, 2**42], 1
+    layout[3] = part[3][2] = slice[4] = 10**9
+    part[4][:2], slice[6] = [2**50, 2**42], 1
 
 
 @pytest.mark.parametrize("lie", [_more_blocks, _larger_blocks, _endless_axis, _endless_tokens])

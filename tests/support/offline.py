@@ -53,11 +53,11 @@ class Offline(Runtime):
     def spawn(self, action):
         action()
 
-    def side(self, kv, *args, **kwargs):
+    def region(self, kv, *args, **kwargs):
         return by_id(self.manager, kv.remote(*args, **kwargs))
 
     def extent(self, spec, *args, **kwargs):
-        return self.side(self.add(spec), *args, **kwargs).extent
+        return self.region(self.add(spec), *args, **kwargs).extent
 
     def jump(self, seconds):
         self.time += seconds

@@ -45,8 +45,8 @@ def test_the_interpreted_kernel_reshards_at_once_and_by_chunks(kernel, monkeypat
     count = rng.randint(1, 13)
     tokens, to_tokens = (range(at, at + count) for at in (rng.randint(0, 3), rng.randint(0, 3)))
     ours, theirs = (
-        world.side(src.fill(), blocks, tokens, [2, 0]),
-        world.side(dst, to, to_tokens, [0, 1]),
+        world.region(src.fill(), blocks, tokens, [2, 0]),
+        world.region(dst, to, to_tokens, [0, 1]),
     )
     (move,) = plans.gather((ours.extent,), theirs.extent).moves
     source, target = ours.runs(move.src), theirs.runs(move.dst)

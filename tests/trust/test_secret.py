@@ -132,7 +132,7 @@ def test_the_server_itself_keeps_a_stripe_inside_its_key(fleet, monkeypatch, ver
     def stripe(*args):
         made, replace = honest(*args), msgspec.structs.replace
         if lie == "tokens":
-            return replace(made, cut=replace(made.cut, start=8))
+            return replace(made, slice=replace(made.slice, start=8))
         return replace(made, region=kvlink.Region("k", [5]))
 
     monkeypatch.setattr(Leg, "stripe", stripe)

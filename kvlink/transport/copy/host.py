@@ -66,7 +66,7 @@ def _merged(ours: Boxes, theirs: Boxes, most: int) -> list[tuple[int, int, int]]
 
 
 class _Sheets:
-    """A piece's boxes in evenly spaced layers, as arrays of [layer, box, ...]."""
+    """Boxes in evenly spaced layers, as arrays of [layer, box, ...]."""
 
     def __init__(self, sheet: _Sheet, layers: int, group: Boxes) -> None:
         self._base, self._step = sheet

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvlink.cache.memory.host import view
-from kvlink.cache.runs import Pieces, Runs
+from kvlink.cache.runs import BatchCursor, Runs
 from kvlink.transport.base import Check
 
 Buffer = NDArray[np.uint8]
@@ -36,7 +36,7 @@ class End(Source):
 
 class HostEnd(End):
     def __init__(self, runs: Runs) -> None:
-        self._bases, self._pieces = runs.bases, Pieces(runs)
+        self._bases, self._cursor = runs.bases, BatchCursor(runs)
 
     def fill(self, buffer: Buffer) -> Wait:
         for rows, offsets, packed in self._rows(buffer):
@@ -55,7 +55,7 @@ class HostEnd(End):
 
     def _rows(self, buffer: Buffer) -> Iterator[tuple[Buffer, ...]]:
         at = 0
-        for entry, tensor, offsets, run in self._pieces.take(len(buffer)):
+        for entry, tensor, offsets, run in self._cursor.take(len(buffer)):
             # Row i is the run that starts at byte i, so that offsets index it as they are.
             rows = view(int(self._bases[entry, tensor]), (int(offsets.max()) + 1,), (1,), run)
             stop = at + run * len(offsets)

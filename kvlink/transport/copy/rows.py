@@ -14,7 +14,7 @@ import torch
 from kvlink.cache.memory import holders
 from kvlink.cache.memory.accelerator import Accelerator
 from kvlink.cache.memory.host import view
-from kvlink.cache.runs import Pieces, Runs
+from kvlink.cache.runs import BatchCursor, Runs
 from kvlink.types import Ints
 
 _SPAN_BYTES = 1 << 30  # layers further apart share no kernel, lest its offsets have only 32 bits
@@ -34,7 +34,11 @@ class Rows:
     ) -> None:
         """`upload` takes up to `most` words to the device. `runs` lie there, or are pinned."""
         self._device, self._upload, self._most = device, upload, most
-        self._on_host, self._bases, self._pieces = runs.memory.on_host, runs.bases, Pieces(runs)
+        self._on_host, self._bases, self._cursor = (
+            runs.memory.on_host,
+            runs.bases,
+            BatchCursor(runs),
+        )
         self._storages = holders(runs.memory.storages(), self._bases)
 
     def move(self, packed: int, nbytes: int, *, write: bool) -> None:
@@ -58,7 +62,7 @@ class Rows:
     def _groups(self, nbytes: int) -> Iterator[tuple[Ints, int]]:
         """Addresses of runs that one kernel can take, and their length."""
         groups: list[tuple[int, int, list[Ints]]] = []
-        for entry, tensor, offsets, run in self._pieces.take(nbytes):
+        for entry, tensor, offsets, run in self._cursor.take(nbytes):
             starts, storage = offsets + self._bases[entry, tensor], self._storages[entry, tensor]
             if groups and groups[-1][:2] == (storage, run):
                 apart = abs(starts[0] - groups[-1][2][0][0])

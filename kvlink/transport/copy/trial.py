@@ -22,8 +22,8 @@ def runs(memory: Memory, block_bytes: int, blocks: Sequence[int]) -> Runs:
     layout = layouts.describe([form], LAYERS, "block *", None, None)
     bases = memory.bases[0, 0] + np.arange(LAYERS)[:, None] * BLOCKS * block_bytes
     cache = Addresses(bases, memory.device, memory.storages(), memory.pinned)
-    cut = Slice(layout.layer_ids, 0, 1, 0, len(blocks), 0, 1, True, (("0",),))
-    return Runs.of(layout, cache, np.array(blocks), cut)
+    slice = Slice(layout.layer_ids, 0, 1, 0, len(blocks), 0, 1, True, (("0",),))
+    return Runs.of(layout, cache, np.array(blocks), slice)
 
 
 def copies(slot: Slot, source: Own, target: Own, block_bytes: int) -> bool:

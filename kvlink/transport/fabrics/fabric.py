@@ -40,23 +40,23 @@ class Fabric:
         self._current: dict[bool, Port] = {}  # by whether it serves
         self._turns = weakref.WeakValueDictionary[str, threading.Semaphore]()
         self._token = secrets.token_bytes(_TOKEN_BYTES)
-        self._home = device if kind.is_bound_to(device) else "cpu"
+        self._device = device if kind.is_bound_to(device) else "cpu"
         self._shown = self._little(self._token)
         self.sample()
 
     def _little(self, content: bytes) -> Own:
         """A trial's memory. A library that is bound to a device may reach nothing else."""
         memory: Own = ArrayMemory(np.empty(len(content), np.uint8))
-        if self._home != "cpu":
+        if self._device != "cpu":
             from kvlink.cache.memory.device import DeviceBuffer  # which imports torch
 
-            memory = DeviceBuffer(len(content), self._home, "a trial")
+            memory = DeviceBuffer(len(content), self._device, "a trial")
         memory.write(content)
         return memory
 
     def _enter(self, device: str) -> None:
         """A library works in the context of its thread."""
-        if (device := self._home if device == "cpu" else device) != "cpu":
+        if (device := self._device if device == "cpu" else device) != "cpu":
             from kvlink.cache.memory.device import accelerator
 
             accelerator(device).enter()
@@ -64,8 +64,8 @@ class Fabric:
     def register(self, memory: Memory) -> bool:
         """With both ports, so that no transfer has to. False if the library cannot reach it."""
         with self._lock:
-            if self._home == "cpu" and self._kind.is_bound_to(memory.device):
-                self._home = memory.device
+            if self._device == "cpu" and self._kind.is_bound_to(memory.device):
+                self._device = memory.device
                 self._shown = self._little(self._token)
                 for port in self._ports:  # which were started with no device
                     with port.lock:
@@ -92,8 +92,8 @@ class Fabric:
                         raise ClosedError("the daemon has closed")
                     port = self._current.get(serves)
                     if port is None or port.retired:
-                        self._enter(self._home)
-                        port = Port(self.name, self._kind, self._host, self._home, serves=serves)
+                        self._enter(self._device)
+                        port = Port(self.name, self._kind, self._host, self._device, serves=serves)
                         self._current[serves] = port
                         self._ports = [*(p for p in self._ports if not p.closed), port]
                 self._enter(device)

@@ -3,19 +3,41 @@
 import secrets
 import threading
 
-from kvlink.cache import scratch
+import numpy as np
+from numpy.typing import NDArray
+
 from kvlink.cache.layout import require_sound
 from kvlink.cache.manager import Cache, CacheManager
-from kvlink.cache.memory import pack
+from kvlink.cache.memory import Memory, pack
+from kvlink.cache.memory.host import Segment
 from kvlink.entity.entity import Entity
 from kvlink.errors import BusyError, InvalidRequestError, NotFoundError
 from kvlink.link.admission import Admission
 from kvlink.link.inbound import Inbound
-from kvlink.wire.peer import Borrow, Lent
+from kvlink.wire.peer import Borrow, Layout, Lent
 
 FILL_S = 60.0
 LIFE_S = 600.0
 TAG = "kvlink bench"
+
+_ODD = np.uint64(0x9E3779B97F4A7C15)  # so no two words are alike, and none is zero
+_STEP = 1 << 20
+
+
+def content(start: int, nbytes: int) -> NDArray[np.uint8]:
+    """The bytes from `start`, a multiple of 8, of a scratch cache's segment."""
+    words = np.arange(start // 8 + 1, (start + nbytes + 7) // 8 + 1, dtype=np.uint64) * _ODD
+    return words.astype("<u8", copy=False).view(np.uint8)[:nbytes]
+
+
+def allocate(cache_id: int, layout: Layout) -> Memory:
+    """Blocks."""
+    offsets, nbytes = pack(layout)
+    segment = Segment(f"kvlink-{cache_id}", nbytes)
+    whole = segment.mapped.array()
+    for start in range(0, nbytes, _STEP):
+        whole[start : start + _STEP] = content(start, min(_STEP, nbytes - start))
+    return segment.memory(offsets)
 
 
 class Lender:
@@ -41,7 +63,7 @@ class Lender:
         # Above the ids of clients' caches, which count up: this one tells nothing of theirs.
         cache_id = (3 << 51) + secrets.randbits(51)
         try:
-            memory = scratch.allocate(cache_id, request.layout)
+            memory = allocate(cache_id, request.layout)
             with runtime.lock:
                 cache = self._caches.add(Cache(cache_id, request.layout, memory, TAG, owner=True))
                 cache.gone.then(self._turn.release)
