@@ -3,7 +3,7 @@
 import difflib
 import os
 import socket
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Literal, get_args
 
 import msgspec
@@ -87,17 +87,19 @@ def fabrics_named(text: str) -> tuple[str, ...]:
     return names
 
 
-def parse(values: Mapping[str, object], *, from_text: bool = False) -> Settings:
-    """Checked settings. With `from_text`, numbers and booleans may be strings."""
+def suggestion(unknown: str, known: Collection[str]) -> str:
+    close = difflib.get_close_matches(unknown.lower(), known, 1)
+    return f"did you mean {close[0]!r}?" if close else f"settings are {', '.join(known)}"
+
+
+def parse(values: Mapping[str, object]) -> Settings:
     known = Settings.__struct_fields__
     for key in values:
         if key not in known:
-            close = difflib.get_close_matches(key.lower(), known, 1)
-            hint = f"did you mean {close[0]!r}?" if close else f"settings are {', '.join(known)}"
-            raise InvalidRequestError(f"unknown setting {key!r}: {hint}")
+            raise InvalidRequestError(f"unknown setting {key!r}: {suggestion(key, known)}")
     values = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in values.items()}
     try:
-        settings = msgspec.convert(values, Settings, strict=not from_text)
+        settings = msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:
         raise InvalidRequestError(f"bad setting: {str(error).replace('$.', '')}") from None
     address.split(settings.listen)

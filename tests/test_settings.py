@@ -30,10 +30,5 @@ def test_a_mistyped_setting_is_named(values, cause):
         settings.parse(values)
 
 
-def test_text_may_stand_for_numbers_and_booleans():
-    found = settings.parse({"stripes": "3", "insecure": "true"}, from_text=True)
-    assert (found.stripes, found.insecure) == (3, True)
-
-
 def test_the_secret_is_not_shown():
     assert "hunter2" not in repr(settings.parse({"secret": "hunter2"}))

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 
 from kvlink.errors import InvalidRequestError
-from kvlink.settings import MIB, Settings, parse
+from kvlink.settings import MIB, Settings, listed, parse, suggestion
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +75,7 @@ def _file(path: Path) -> Values:
 def _hint(key: str, value: object) -> str:
     if isinstance(value, dict):
         return "settings stand at the top of the file, under no [table]"
-    if close := difflib.get_close_matches(key.lower(), [*_TYPES, "version"], 1):
-        return f"did you mean {close[0]!r}?"
-    return f"settings are {', '.join(_TYPES)}"
+    return suggestion(key, [*_TYPES, "version"])
 
 
 def _environment() -> Values:
@@ -106,7 +104,7 @@ def _typed(key: str, value: object, source: str) -> Any:
         if any(c == "\0" or "\ud800" <= c <= "\udfff" for c in value):
             raise InvalidRequestError(f"{source} is not UTF-8 text")
         if get_origin(kind) is tuple:
-            value = value.replace(",", " ").split()
+            value = listed(value)
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:

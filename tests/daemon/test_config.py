@@ -142,3 +142,8 @@ def test_a_bad_secret_is_refused_and_not_shown(write):
     write(b"\x80\x81", "secret")
     assert "is not UTF-8 text" in refusal(config)
     assert "8675309" not in refusal(write("secret = 8675309"))
+
+
+def test_text_may_stand_for_numbers_and_booleans():
+    found = load(stripes="3", insecure="true")
+    assert (found.stripes, found.insecure) == (3, True)
