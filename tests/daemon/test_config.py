@@ -48,7 +48,7 @@ def test_every_setting_has_a_variable(env, field):
         value = default + 1
     else:
         choices = {"role": "decode", "fabrics": "nixl", "log_format": "json", "log_level": "debug"}
-        value = choices.get(field, "127.0.0.1:7")
+        value = (choices | {"transport": "tcp"}).get(field, "127.0.0.1:7")
     env(**{f"KVLINK_{field.upper()}": value})
     assert load() == Settings(**{field: (value,) if isinstance(default, tuple) else value})
 
