@@ -13,6 +13,8 @@ Peers = Link | str | Sequence[Link | str]
 Regions = Region | Sequence[Region]
 Named = Region | str | Sequence[Region | str]  # a peer's regions, where "key" is Region("key")
 
+_MAX_TAG = 1 << 16
+
 
 def seconds(name: str, value: float) -> float:
     real = type(value) in (int, float) or (isinstance(value, numbers.Real) and value is not True)
@@ -29,6 +31,14 @@ def text(name: str, value: str) -> str:
             value.encode()
         except UnicodeEncodeError:
             raise InvalidRequestError(f"{name} is not valid Unicode: {value!r:.80}") from None
+    return value
+
+
+def tag(value: str) -> str:
+    if len(text("tag", value)) > _MAX_TAG:
+        raise InvalidRequestError(
+            f"a tag of {len(value)} characters is over the limit of {_MAX_TAG}: use its hash"
+        )
     return value
 
 

@@ -44,7 +44,7 @@ class Cache:
 
     @tag.setter
     def tag(self, tag: str) -> None:
-        self._daemon.call(control.SetTag(self.id, arguments.text("tag", tag)))
+        self._daemon.call(control.SetTag(self.id, arguments.tag(tag)))
         self._tag = tag
 
     def region(

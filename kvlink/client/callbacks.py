@@ -25,7 +25,9 @@ class _Pool:
         self.grow()
 
     def grow(self) -> None:
-        """Where no thread can be had, callbacks wait for the next try."""
+        """Every client calls this now and then, since a thread cannot always be had."""
+        if not self._waiting:
+            return
         with self._changed, contextlib.suppress(RuntimeError):
             if len(self._waiting) > self._idle and self._threads < MAX_THREADS:
                 threading.Thread(target=self._work, name="kvlink-callback", daemon=True).start()

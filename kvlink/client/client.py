@@ -1,8 +1,10 @@
 """The client: everything an engine asks of kvlink."""
 
 import contextlib
+import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from kvlink import settings
@@ -44,14 +46,14 @@ def start(
     from kvlink.client.embedded import Embedded
 
     given = {"listen": listen, "secret": secret, "control": control and os.fspath(control)}
-    return Client(Embedded(settings.parse(given | options)))
+    return Client(Embedded.open(settings.parse(given | options)))
 
 
 def connect(control: str, *, timeout_s: float = 5, secret: str | None = None) -> "Client":
     """Attach to a running daemon. A `tcp://` control socket needs its `secret`."""
     from kvlink.client.standalone import Standalone
 
-    return Client(Standalone(control, arguments.seconds("timeout_s", timeout_s), secret))
+    return Client(Standalone.open(control, arguments.seconds("timeout_s", timeout_s), secret))
 
 
 class Client:
@@ -60,6 +62,7 @@ class Client:
     def __init__(self, daemon: Connection) -> None:
         self._daemon, self._readiness = daemon, Readiness()
         self._caches: dict[int, CacheInfo] = {}
+        self._allocated: set[int] = set()  # the ids among them that others may be views of
 
     @property
     def address(self) -> str:
@@ -109,7 +112,7 @@ class Client:
             )
         device, export = devices.resolve(device), not self._daemon.embedded
         uuid = devices.accelerator(device).uuid if export and device != "cpu" else ""
-        call = control.Allocate(layout, arguments.text("tag", tag), device, export, uuid)
+        call = control.Allocate(layout, arguments.tag(tag), device, export, uuid)
         allocated = self._daemon.call(call, _ALLOCATE_S)
         cache = Cache(self._daemon, allocated.cache_id, [], tag, self._caches)
         try:
@@ -124,27 +127,32 @@ class Client:
         except BaseException:
             cache.free()
             raise
-        self._caches[cache.id] = CacheInfo(layout, device, whole)
+        self._caches[cache.id] = info = CacheInfo(layout, device, whole)
+        self._allocated.add(cache.id)
+        weakref.finalize(info, self._allocated.discard, cache.id)
         return cache
 
     def register(
         self,
-        tensors: "Iterable[Entry]",
+        tensors: "Iterable[Entry] | Mapping[Any, Entry]",
         *,
         axes: str | Sequence[str] = "block *",
         block_size: int | None = None,
         shard: Shard | None = None,
         tag: str = "",
     ) -> Cache:
-        """A cache over existing tensors: for each layer a tensor, or a tuple of them."""
-        from kvlink.client.tensors import survey
+        """A cache over existing tensors: for each layer a tensor, or a tuple of them.
 
-        if not isinstance(tensors, Iterable) or hasattr(tensors, "shape"):
-            raise InvalidRequestError("tensors must be a list with one entry a layer")
-        entries = at_most("tensors", tensors, MAX_LAYERS)
-        forms, memory = survey(entries)
+        The layers come as a list, as a dict, or as one tensor whose first axis they are.
+        """
+        from kvlink.client.tensors import entries_of, survey
+
+        entries = entries_of(tensors)
+        forms, memory, kept = survey(entries)
+        if isinstance(axes, tuple | list) and len(axes) == len(kept):
+            axes = list(itertools.compress(axes, kept))
         layout = layouts.describe(forms, len(entries), axes, block_size, shard)
-        call = self._registration(layout, arguments.text("tag", tag), memory)
+        call = self._registration(layout, arguments.tag(tag), memory)
         allocated = self._daemon.call(call)
         self._caches[allocated.cache_id] = CacheInfo(layout, memory.device, None)
         return Cache(self._daemon, allocated.cache_id, entries, tag, self._caches)
@@ -152,8 +160,9 @@ class Client:
     def _registration(
         self, layout: Layout, tag: str, memory: Memory
     ) -> control.Call[control.Allocated]:
-        for id, info in list(self._caches.items()):
-            if info.device == memory.device and (whole := info.address_range()):
+        for id in sorted(self._allocated, reverse=True):
+            info = self._caches.get(id)
+            if info and info.device == memory.device and (whole := info.address_range()):
                 offsets = memory.bases - whole[0]
                 if fits(layout, offsets, whole[1]):
                     return control.Alias(layout, tag, id, offsets.tobytes())

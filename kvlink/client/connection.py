@@ -7,11 +7,13 @@ over, each in one step, so that an exception at any point leaves everything whol
 import functools
 import itertools
 import os
+import threading
 import weakref
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from kvlink.client.handle import Handle
-from kvlink.errors import ClosedError, DeadlineError, KVLinkError
+from kvlink.errors import ClosedError, DeadlineError, KVLinkError, typed
+from kvlink.runtime import descriptors
 from kvlink.wire import control
 
 R = TypeVar("R")
@@ -32,6 +34,25 @@ class Connection:
         self._waiting: dict[int, Handle[Any]] = {}
         self._acks: dict[int, Handle[None]] = {}
         _connections.add(self)
+
+    @classmethod
+    def open(cls, *arguments: Any) -> Self:
+        """Make one on another thread: starting threads cannot survive an interrupt half way."""
+        opened = Handle[Self]()
+
+        def make() -> None:
+            try:
+                opened._end(cls(*arguments))
+            except Exception as error:
+                opened._end(typed(error))
+
+        try:
+            with descriptors.shortages("cannot start"):
+                threading.Thread(target=make, name="kvlink-open", daemon=True).start()
+            return opened.result()
+        except BaseException:
+            opened.add_done_callback(lambda _: opened.exception() or opened.result().close())
+            raise
 
     def post(self, id: int, call: control.Call[Any]) -> None:
         """Hand the call over, in order, without waiting. Its answer goes to `answered`."""

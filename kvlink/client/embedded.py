@@ -6,6 +6,7 @@ import os
 from collections import deque
 from typing import Any
 
+from kvlink.client.callbacks import pool
 from kvlink.client.connection import Connection
 from kvlink.client.handle import Handle
 from kvlink.daemon.daemon import Daemon
@@ -29,7 +30,13 @@ class Embedded(Connection):
         self.daemon = daemon = Daemon(settings, embedded=True)
         self.address, self._runtime = daemon.address, daemon.runtime
         self._session = Session(daemon.core, daemon.drain, self.answered)
+        with self._runtime.lock:
+            self._tend_callbacks()
         atexit.register(self.close)  # threads must not write tensors that the exit is freeing
+
+    def _tend_callbacks(self) -> None:
+        self._runtime.after(control.PING_S, self._tend_callbacks)
+        pool.grow()
 
     def post(self, id: int, call: control.Call[Any]) -> None:
         self._inbox.append((id, call))

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from kvlink import address, errors
+from kvlink.client.callbacks import pool
 from kvlink.client.connection import Connection
 from kvlink.client.handle import Handle
 from kvlink.client.sockets import ControlSocket, Received, UnixSocket, ZmqSocket, connect_local
@@ -81,6 +82,8 @@ class Standalone(Connection):
         return attached
 
     def post(self, id: int, call: control.Call[Any]) -> None:
+        if (nbytes := _bulk(call)) > self._limit:  # encoding it could take gigabytes
+            raise too_long(nbytes, self._limit)
         try:
             raw = msgspec.Raw(control.encode(call))
         except (TypeError, UnicodeError, OverflowError) as error:
@@ -96,6 +99,7 @@ class Standalone(Connection):
             while True:
                 for received in self._socket.receive(control.PING_S):
                     self._take(received)
+                pool.grow()
                 if isinstance(self._socket, ZmqSocket):
                     self._ping()
         except ClosedError as ended:
@@ -142,6 +146,14 @@ class Standalone(Connection):
             with contextlib.suppress(BusyError, TimeoutError):
                 self.post(_DETACH_ID, control.Detach())
                 self._stopped.result(_CLOSE_S)
+
+
+def _bulk(call: control.Call[Any]) -> int:
+    """The bytes of its lists of block tables or keys, which are less than those of its message."""
+    if isinstance(call, control.Abort):
+        return sum(map(len, call.keys or ()))
+    lists = (getattr(call, name, ()) for name in ("regions", "sources", "targets"))
+    return sum(len(region.table or b"") for regions in lists for region in regions)
 
 
 def _require_permission(path: str) -> None:

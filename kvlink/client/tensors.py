@@ -1,6 +1,8 @@
 """Between torch tensors and a cache's layout and memory."""
 
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from kvlink.cache.memory import Memory, pack
 from kvlink.cache.memory import device as devices
 from kvlink.cache.memory.host import Mapped
 from kvlink.errors import InvalidRequestError
+from kvlink.types import MAX_LAYERS, at_most
 from kvlink.wire.peer import Layout
 
 Entry = torch.Tensor | Sequence[torch.Tensor]
@@ -44,8 +47,24 @@ def _form(tensor: torch.Tensor) -> Form:
     return Form(_name(tensor.dtype), size, tuple(tensor.shape), tuple(reversed(strides)))
 
 
-def survey(entries: Sequence[Entry]) -> tuple[list[Form], Memory]:
-    """The forms of one layer's tensors, which all layers must share, and where they are."""
+def entries_of(tensors: object) -> list[Entry]:
+    """A dict goes by its keys, numbers in them counting as numbers, so that all ends agree."""
+    if isinstance(tensors, Mapping):
+        tensors = [tensors[key] for key in sorted(tensors, key=_natural)]
+    if not isinstance(tensors, Iterable) or getattr(tensors, "ndim", 2) < 2:
+        raise InvalidRequestError("tensors must be a list, a dict or a stack, one entry a layer")
+    return at_most("tensors", tensors, MAX_LAYERS)
+
+
+def _natural(key: object) -> list[int | str]:
+    return [int(s) if at % 2 else s for at, s in enumerate(re.split(r"([0-9]+)", str(key)))]
+
+
+def survey(entries: Sequence[Entry]) -> tuple[list[Form], Memory, list[bool]]:
+    """The forms of one layer's tensors, which all layers must share, and where they are.
+
+    Empty tensors are left out, so it also says which were kept.
+    """
     if not entries:
         raise InvalidRequestError("a cache needs at least one layer")
     layers: list[list[Any]] = [list(e) if isinstance(e, tuple | list) else [e] for e in entries]
@@ -56,10 +75,14 @@ def survey(entries: Sequence[Entry]) -> tuple[list[Form], Memory]:
                 f"entry {index} differs from entry 0, so register them as two caches: "
                 f"{found} against {forms}"
             )
+    if not any(kept := [0 not in form.shape for form in forms]):
+        raise InvalidRequestError(f"a layer's tensors are all empty: {forms}")
+    forms = list(itertools.compress(forms, kept))
+    layers = [list(itertools.compress(layer, kept)) for layer in layers]
     places = {tensor.device for layer in layers for tensor in layer}
     if len(names := {devices.resolve(place) for place in places}) != 1:
         raise InvalidRequestError(f"a cache's tensors lie on one device, not on {sorted(names)}")
-    return forms, devices.TensorMemory(layers, names.pop())
+    return forms, devices.TensorMemory(layers, names.pop()), kept
 
 
 def over(whole: Mapped | torch.Tensor, layout: Layout, dtype: torch.dtype) -> list[torch.Tensor]:

@@ -5,6 +5,7 @@ returns dozens of times. So the interval is short while transfers run. It costs 
 unless another is waiting.
 """
 
+import os
 import sys
 import threading
 
@@ -48,3 +49,13 @@ class SwitchInterval:
                     _restore.clear()
                     if sys.getswitchinterval() == ours:  # unless the engine has set its own since
                         sys.setswitchinterval(found)
+
+
+def _disown() -> None:
+    """A forked child has none of its parent's transfers."""
+    _lock._at_fork_reinit()  # type: ignore[attr-defined]
+    for interval in list(_hurried):
+        interval.restore()
+
+
+os.register_at_fork(after_in_child=_disown)
