@@ -13,8 +13,6 @@ from kvlink.runtime.timers import Timer, Timers
 Action = Callable[[], None]
 T = TypeVar("T")
 
-_BATCH = 32  # items of bulk work for each turn under the lock
-
 
 class Watchable(Protocol):
     def fileno(self) -> int: ...
@@ -50,6 +48,7 @@ class Runtime(ABC):
     log: logging.Logger  # which may be used under the lock
     lock: Lock
     timers: Timers  # whose actions run under the lock
+    batch = 32  # items of bulk work for each turn under the lock
 
     @abstractmethod
     def now(self) -> float: ...
@@ -99,11 +98,11 @@ class Runtime(ABC):
         left = iter(list(items))
 
         def batch() -> bool:
-            for item in (some := list(itertools.islice(left, _BATCH))):
+            for item in (some := list(itertools.islice(left, self.batch))):
                 action(item)
-            if len(some) < _BATCH:
+            if len(some) < self.batch:
                 then()
-            return len(some) == _BATCH
+            return len(some) == self.batch
 
         def rest(more: bool = True) -> None:
             while more:

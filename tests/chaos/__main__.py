@@ -17,7 +17,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--transfers", type=int, default=3000, help="successes to compare")
-    parser.add_argument("--faults", type=int, default=18)
+    parser.add_argument("--faults", type=int, default=24)
     parser.add_argument("--sabotage", choices=BUGS, help="put a bug in the daemons")
     options = parser.parse_args()
     if os.environ.get("CHAOS_ISOLATED") != "1" or os.getpid() != 1:

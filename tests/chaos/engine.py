@@ -8,12 +8,13 @@ import json
 import os
 import queue
 import random
+import re
 import socket
 import threading
 import time
 
 import kvlink
-from tests.chaos import network
+from tests.chaos import habits, network
 from tests.chaos.blocks import BLOCK_SIZE, BLOCKS, Pool
 
 CLIENTS = [host + letter for host in network.HOSTS for letter in "ab"]
@@ -31,6 +32,10 @@ _EXCUSED = (
     kvlink.CancelledError,
     kvlink.ClosedError,
 )
+_EXCUSED_FOR = {
+    kvlink.BusyError: "draining|max_queued_transfers",  # on SIGTERM, and in a burst
+    kvlink.CapacityError: "open files",
+}
 
 
 def _inbox(name):
@@ -60,6 +65,7 @@ class Engine:
         self.events, self.counts = queue.SimpleQueue(), collections.Counter()
         self.socket = socket.socket(type=socket.SOCK_DGRAM)
         self.socket.bind(_inbox(name))
+        self.node, self.habits = None, []
 
     def tell(self, **message):
         os.write(self.out, json.dumps({"name": self.name} | message).encode() + b"\n")
@@ -68,15 +74,17 @@ class Engine:
         self.tell(violation=f"{kind}: {self.name}: {text:.1000}")
 
     def run(self):
+        habits.adopt(self)
         threading.Thread(target=self._listen, daemon=True).start()
         while True:
             with (
-                contextlib.suppress(kvlink.LinkError, kvlink.ClosedError),
+                contextlib.suppress(kvlink.LinkError, kvlink.ClosedError, kvlink.CapacityError),
                 kvlink.connect(network.control(self.host), secret=self.secret) as self.node,
             ):
                 self._serve()
             self.node = self.pool = None
             gc.collect()
+            time.sleep(0.05)
 
     def _listen(self):
         while True:
@@ -94,7 +102,7 @@ class Engine:
             except kvlink.KVLinkError as error:
                 # A peer that dies while `local` is being proved cannot be read.
                 if not isinstance(error, kvlink.IncompatibleError):
-                    self._excuse(error, f"link to {host}")
+                    self.excuse(error, f"link to {host}")
                 time.sleep(0.1)
 
     def _serve(self):
@@ -111,6 +119,8 @@ class Engine:
                     self._handle(self.events.get(timeout=0.05))
                 if self.name[0] == "p" and self.phase[0] % 2 and not self.closed:
                     self._offer()
+                if self.habits and len(self.linked) == 2 and not self.closed:
+                    self._indulge()
                 if time.monotonic() > due:
                     due = time.monotonic() + REVIEW_S
                     self._review()
@@ -123,8 +133,17 @@ class Engine:
     def _handle(self, event):
         if isinstance(event, kvlink.Handle):
             self._finish(event)
+        elif callable(event):
+            self.habits.append(event)
         elif not self.closed:
             self._accept(*event)
+
+    def _indulge(self):
+        if blocks := self.pool.take(1):
+            habit = self.habits.pop()
+            self.counts[f"habits/{habit.__name__.strip('_')}"] += 1
+            habit(self, self.pool.cache.region(blocks))
+            self.watched.append((time.monotonic() + WATCH_S, blocks))
 
     def _offer(self):
         for peer in self.peers:
@@ -145,7 +164,7 @@ class Engine:
                     try:
                         handle = self.node.publish(key, region, ttl_s=ttl_s)
                     except kvlink.BusyError as error:
-                        self._excuse(error, f"publish of request {request}")
+                        self.excuse(error, f"publish of request {request}")
                         self.pool.poison(blocks)
                         self.pool.free += blocks
                         return
@@ -182,7 +201,7 @@ class Engine:
         try:
             result = handle.result(0)
         except kvlink.KVLinkError as error:
-            self._excuse(error, job)
+            self.excuse(error, job)
             self.counts[f"errors/{type(error).__name__}"] += 1
             if isinstance(error, kvlink.LinkError):
                 self.not_before[job.peer] = time.monotonic() + 0.2
@@ -206,9 +225,9 @@ class Engine:
         else:
             self.pool.free += job.blocks
 
-    def _excuse(self, error, what):
-        draining = isinstance(error, kvlink.BusyError) and "draining" in str(error)  # on SIGTERM
-        if not draining and not isinstance(error, _EXCUSED):
+    def excuse(self, error, what):
+        cause = _EXCUSED_FOR.get(type(error))
+        if not isinstance(error, _EXCUSED) and not (cause and re.search(cause, str(error))):
             self.violation("wrong error", f"{what}: {error!r}")
 
     def _require_gone(self, what):

@@ -1,8 +1,9 @@
 """The faults. Each is a generator that yields the seconds to wait before its next step."""
 
+import resource
 import signal
 
-from tests.chaos import network
+from tests.chaos import habits, network
 from tests.chaos.engine import CLIENTS, STUCK_S
 from tests.chaos.fleet import PEER_TIMEOUT_S
 
@@ -31,6 +32,30 @@ def _stop(fleet, name, seconds):
     fleet.signal(name, signal.SIGCONT)
 
 
+def _habit(number):
+    def fault(fleet, name, seconds):
+        fleet.signal(name, number)
+        yield seconds / 4
+
+    return fault
+
+
+def _fork_and_die(fleet, name, seconds):
+    yield from _habit(habits.FORK)(fleet, name, seconds)
+    yield from _end(signal.SIGKILL, -signal.SIGKILL)(fleet, name, seconds)
+
+
+def _no_descriptors(fleet, host, seconds):
+    """Cut off too, so that it must make new connections as soon as it can reach anyone."""
+    pid, files = fleet.pids[host], resource.RLIMIT_NOFILE
+    yield from _partition(fleet, host, seconds)
+    soft, hard = resource.prlimit(pid, files)
+    if soft == min(hard, 1 << 16):  # it has started
+        resource.prlimit(pid, files, (fleet.usage(host)["descriptors"] + int(3 * seconds), hard))
+        yield seconds / 2
+        resource.prlimit(pid, files, (soft, hard))
+
+
 def _partition(fleet, host, seconds):
     repair = network.unplug(host)
     yield seconds
@@ -51,6 +76,11 @@ KINDS = {
     "kill client": (_end(signal.SIGKILL, -signal.SIGKILL), _MORTAL_CLIENTS),
     "stop daemon": (_stop, list(network.HOSTS)),
     "stop client": (_stop, CLIENTS),
+    "fork and kill client": (_fork_and_die, _MORTAL_CLIENTS),
+    "close in a signal handler": (_habit(habits.CLOSE), _MORTAL_CLIENTS),
+    "interrupts": (_habit(habits.INTERRUPT), CLIENTS),
+    "burst": (_habit(habits.BURST), ["p1b", "d1b"]),  # an allocator keeps its peak
+    "no descriptors": (_no_descriptors, list(network.HOSTS)),
     "partition": (_partition, list(network.HOSTS)),
     "one-way partition": (_one_way, network.PAIRS + [pair[::-1] for pair in network.PAIRS]),
 }

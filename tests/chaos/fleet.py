@@ -15,7 +15,7 @@ import traceback
 from pathlib import Path
 
 import kvlink
-from tests.chaos import network
+from tests.chaos import habits, network
 from tests.chaos.engine import SMALL_BYTES, Engine
 
 PEER_TIMEOUT_S = 1.0
@@ -31,6 +31,8 @@ class Fleet:
         self.phase = mmap.mmap(-1, 1)
         self._heard, self._told = os.pipe()
         self._partial, self._daemons, self._logs = b"", {}, {}
+        for number in habits.SIGNALS:  # until a new client has set its handlers
+            signal.signal(number, signal.SIG_IGN)
 
     def start(self, name):
         self.lives += 1
@@ -45,6 +47,7 @@ class Fleet:
             "secret": self.secret,
             "small_bytes": SMALL_BYTES,
             "stripes": 2,
+            "max_queued_transfers": habits.QUEUED,
             "drain_grace_s": 0.3,
             "peer_timeout_s": PEER_TIMEOUT_S,
         }

@@ -17,11 +17,11 @@ def chaos(*options):
 
 
 def test_nothing_is_wrong_stuck_or_lost_under_every_kind_of_fault():
-    code, report = chaos("--transfers", "1000", "--faults", "14")
+    code, report = chaos("--transfers", "1000", "--faults", "24")
     assert not report["violations"], "\n".join(report["violations"])
     assert code == 0
     assert report["transfers"] >= 1000
-    assert list(report["faults"].values()) == [2] * 7
+    assert list(report["faults"].values()) == [2] * 12
     assert len(report["kinds"]) == 8  # pull and push, tcp and local, small and large
     assert report["paths"].keys() == {"socket", "mapped"}
     assert report["errors"].keys() >= {"LinkError", "ClosedError", "CancelledError"}

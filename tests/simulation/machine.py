@@ -41,6 +41,7 @@ class Machine(base.Runtime):
     """The runtime of one life of a daemon."""
 
     log = logging.getLogger("kvlink")
+    batch = 3  # so that other work falls into the middle of bulk work
 
     def __init__(self, network, skew_s):
         self.network, self._skew_s = network, skew_s

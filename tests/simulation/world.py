@@ -15,7 +15,8 @@ KEYS = {"one": 1, "two": 2, "three": 3, "four": 4}  # each is published over and
 ACTIONS = {
     "publish": 14, "pull": 22, "pull_by_id": 5, "push": 14, "retry_push": 2, "cancel": 6,
     "ready": 8, "renew": 2, "release": 4, "free": 1, "link": 2, "unlink": 1, "cut": 2, "stall": 2,
-    "resume": 4, "freeze": 0.5, "restart": 0.7, "tick": 10, "jump": 1,
+    "resume": 4, "freeze": 0.5, "restart": 0.7, "tick": 10, "jump": 1, "burst": 1, "abort": 0.7,
+    "pull_early": 3,
 }  # fmt: skip
 GRACE_S = PEER_TIMEOUT_S + 3  # for a handle to end, after its deadline
 
@@ -140,6 +141,22 @@ class World:
                 self.work(20)
                 ours.machine.frozen = False
 
+    def pull_early(self, ours, theirs):
+        """It waits for a key that may come."""
+        key = self.rng.choice(list(KEYS))
+        if taken := ours.take(KEYS[key]):
+            where = self.peers(theirs), (Region(key),), taken[0]
+            ours.submit(calls.Pull(*where, self.seconds(), True, False, wait=True), **taken[1])
+
+    def burst(self, ours, theirs):
+        """Long and short transfers, more than the link's queue holds."""
+        for _ in range(8):
+            self.pull_by_id(ours, theirs, self.rng.randint(1, 3))
+
+    def abort(self, ours, _):
+        keys = self.rng.choice((None, tuple(self.rng.sample(list(KEYS), 3))))
+        ours.submit(calls.Abort(5.0, keys))
+
     def _catch_reading(self, source, name):
         """Run into the middle of a read, where chance alone would seldom strike."""
         key = source.core.keys.live.get(name)
@@ -150,9 +167,10 @@ class World:
                 return True
         return False
 
-    def pull_by_id(self, ours, theirs):
-        if taken := ours.take(3):
-            where = self.peers(theirs), (Region(theirs.pool.id, theirs.constant),), taken[0]
+    def pull_by_id(self, ours, theirs, count=3):
+        if taken := ours.take(count):
+            region = Region(theirs.pool.id, theirs.constant[:count])
+            where = self.peers(theirs), (region,), taken[0]
             call = calls.Pull(*where, self.seconds(), True, False)
             ours.submit(call, stamp=theirs.constant_stamp, **taken[1])
 
