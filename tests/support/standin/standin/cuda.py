@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 from torch.multiprocessing import reductions
+from torch.utils._pytree import tree_map
 
 from standin import memory, rules, tensors
 
@@ -144,9 +145,22 @@ class _Loader(ctypes.CDLL):
 _interpreting = threading.Lock()  # the interpreter patches the language for the whole process
 
 
-def _launch(kernel, *arguments, grid, warmup):
+def _launch_another(kernel, arguments, grid):
+    """A kernel that is not kvlink's, and takes tensors."""
     from triton.runtime import interpreter
 
+    assert rules.working_stream(rules.index_of(None)) in rules.defaults
+    with _interpreting:
+        on_host = [getattr(argument, "host", argument) for argument in arguments]
+        interpreter.InterpretedFunction(kernel.fn)[grid](*on_host)
+
+
+def _launch(kernel, *arguments, grid, warmup, num_warps=4):
+    from triton.runtime import interpreter
+
+    if not kernel.fn.__module__.startswith("kvlink."):
+        _launch_another(kernel, arguments, grid)
+        return
     if "no-compiler" in rules.faults:
         raise RuntimeError("Failed to find C compiler")
     stream = rules.working_stream(rules.index_of(None))
@@ -181,11 +195,21 @@ def _launch(kernel, *arguments, grid, warmup):
     stream.add("kernel", run)
 
 
+def _attention(*args, real=torch.nn.functional.scaled_dot_product_attention, **kwargs):
+    """torch would ask its CUDA build which kernel to use."""
+    if not isinstance(args[0], tensors.Tensor):
+        return real(*args, **kwargs)
+    on_host, named = tree_map(lambda value: getattr(value, "host", value), (args, kwargs))
+    return tensors.Tensor(real(*on_host, **named), args[0].device.index)
+
+
 # A CPU-only torch has no guard for CUDA devices. That of "meta" does nothing, which will do.
 _c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
 _guards = (c_void_p * 15).in_dll(_c10, "_ZN3c104impl26device_guard_impl_registryE")
 _guards[1] = _guards[14]
 ctypes.CDLL = _Loader
+torch.nn.functional.scaled_dot_product_attention = _attention
+torch.__future__.set_overwrite_module_params_on_conversion(True)  # a plain one cannot hold ours
 torch.cuda._lazy_init = lambda: None
 torch.cuda.ExternalStream = lambda pointer, device: _streams[pointer]
 tensors.install(torch.cuda, "CUDA", (reductions.__name__, "rebuild_cuda_tensor"))

@@ -154,6 +154,11 @@ def _require_room(nbytes):
         raise torch.OutOfMemoryError(f"out of memory. Tried to allocate {nbytes} bytes")
 
 
+def free_and_total():
+    """Unlike a driver, it counts only this process."""
+    return room_bytes - sum(block.nbytes() for block in list(blocks.values())), room_bytes
+
+
 def block_at(address):
     return next((b for b in list(blocks.values()) if b.base <= address < b.address + b.size), None)
 

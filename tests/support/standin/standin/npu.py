@@ -37,6 +37,7 @@ sys.modules[_REDUCTIONS] = types.SimpleNamespace(rebuild_npu_tensor=tensors.rebu
 sys.modules["torch_npu"] = torch_npu = types.ModuleType("torch_npu")
 vars(torch_npu).update(
     __spec__=__spec__,
+    npu_fusion_attention=None,  # transformers imports it
     get_npu_format=lambda tensor: tensor.format,
     npu_scatter_nd_update_=npu_scatter_nd_update_,
 )

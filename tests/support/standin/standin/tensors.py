@@ -9,7 +9,7 @@ import torch
 from torch.multiprocessing import reductions
 from torch.utils._pytree import tree_leaves, tree_map
 
-from standin import memory, rules
+from standin import graphs, memory, rules
 from standin.rules import KIND
 
 aten = torch.ops.aten
@@ -106,6 +106,13 @@ def queue(stream, name, written, tensors, work):
     stream.add(name, checked)
 
 
+class _Pooled:
+    """A class, since transformers names it in annotations."""
+
+    def __new__(cls, *args, **kwargs):
+        return rules.pooled(*args, **kwargs)
+
+
 def _on_host(value):
     return value.host if isinstance(value, Tensor) else value
 
@@ -125,6 +132,10 @@ def _allocate(size, stride, dtype=None, device=None, **_):
 
 def _allocate_dense(size, **options):
     return _allocate(size, _empty(size, device="meta").stride(), **options)
+
+
+def _arange(*bounds, dtype=None, device=None, **_):
+    return torch.arange(*bounds, dtype=dtype, device="cpu").to(device)
 
 
 def _copy_from(source, destination, non_blocking=False):
@@ -201,6 +212,9 @@ def install(module, dispatch_key, rebuilder):
     _kernels.impl("empty.memory_format", _allocate_dense, dispatch_key)
     _kernels.impl("empty_strided", _allocate, dispatch_key)
     _kernels.impl("_copy_from", _copy_from, dispatch_key)
+    _kernels.impl("copy_", lambda to, source, *_: _copy_from(source, to), dispatch_key)
+    for name in ("arange", "arange.start", "arange.start_step"):
+        _kernels.impl(name, _arange, dispatch_key)
 
     def properties(index):
         return types.SimpleNamespace(uuid=f"standin-{rules.PHYSICAL[index]}", name="stand-in")
@@ -210,13 +224,15 @@ def install(module, dispatch_key, rebuilder):
         "device_count": lambda: len(rules.PHYSICAL),
         "synchronize": rules.synchronize,
     }
-    ours = {"Stream": rules.pooled, "Event": rules.Event, "stream": rules.stream}
+    ours = {"Stream": _Pooled, "Event": rules.Event, "stream": rules.stream}
     ours |= {"device": rules.device, "set_device": rules.set_device, "ipc_collect": ipc_collect}
     ours |= {"get_device_properties": properties, "empty_cache": lambda: None}
     ours |= {
         "current_device": lambda: rules.index_of(None),
         "is_current_stream_capturing": lambda: False,
     }
+    ours |= {"mem_get_info": memory.free_and_total, "graph": graphs.capture}
+    ours |= {f"{KIND.upper()}Graph": graphs.Graph}
     for name, value in (shared | ours).items():
         setattr(module, name, value)
     vars(torch.accelerator).update(
@@ -230,5 +246,5 @@ def install(module, dispatch_key, rebuilder):
     torch._C._construct_storage_from_data_pointer = lambda address, device, nbytes: (
         types.SimpleNamespace(address=address, device=device, nbytes=nbytes)
     )
-    rebuild.__module__, rebuild.__name__ = rebuilder
+    rebuild.__module__, rebuild.__name__, rebuild.__qualname__ = *rebuilder, rebuilder[1]
     reductions.reduce_tensor = lambda tensor: _share(tensor, rebuild)
