@@ -75,6 +75,7 @@ class Client:
 
     def close(self) -> None:
         """Stop this client's transfers and free its caches; an embedded daemon stops too."""
+        self._readiness.look_once_more()  # a key outlives its client only if it is ready
         self._daemon.close()
         self._caches.clear()
 

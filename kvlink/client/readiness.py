@@ -67,6 +67,19 @@ class _Waiter(NamedTuple):
         return True
 
 
+class _Look(NamedTuple):
+    """Tells that all that came before it has been looked at."""
+
+    taken: threading.Event
+
+    def over(self) -> bool:
+        self.taken.set()
+        return True
+
+
+_Work = _Watch | _Waiter | _Look
+
+
 class Readiness:
     """Polls on one thread while anything waits: an event that never passes blocks no other.
 
@@ -75,7 +88,7 @@ class Readiness:
     """
 
     def __init__(self) -> None:
-        self._lock, self._new = threading.Lock(), queue.SimpleQueue[_Watch | _Waiter]()
+        self._lock, self._new = threading.Lock(), queue.SimpleQueue[_Work]()
         self._thread: threading.Thread | None = None
 
     def events(self, devices: Iterable[str], ready: DeviceEvent | None) -> list[DeviceEvent]:
@@ -94,11 +107,17 @@ class Readiness:
         else:
             then()
 
+    def look_once_more(self) -> None:
+        """Act on the events that have passed. It takes no lock, so a signal handler may call it."""
+        if (thread := self._thread) and thread.is_alive():
+            self._new.put(_Look(taken := threading.Event()))
+            taken.wait(_IDLE_S)
+
     def _watch(self, event: DeviceEvent) -> _Seen:
         self._add(_Watch(event, weakref.ref(seen := _Seen())))
         return seen
 
-    def _add(self, work: _Watch | _Waiter) -> None:
+    def _add(self, work: _Work) -> None:
         with self._lock:
             if self._thread is None:
                 thread = threading.Thread(target=self._poll, name="kvlink-ready", daemon=True)
@@ -110,7 +129,7 @@ class Readiness:
             self._new.put(work)
 
     def _poll(self) -> None:
-        waiting: list[_Watch | _Waiter] = []
+        waiting: list[_Work] = []
         pause_s = _FIRST_PAUSE_S
         while True:
             try:

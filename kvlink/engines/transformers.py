@@ -154,7 +154,7 @@ def pull(
         moved = pulling.result()
         transfer = replace(moved, nbytes=moved.nbytes - torch.int64.itemsize)  # the KV alone
         first_token = int(parcel.token.tensors[-1])
-    sequence = torch.cat([input_ids, input_ids.new_tensor([[first_token]])], dim=1)
+    sequence = torch.cat([input_ids, input_ids.new_full((1, 1), first_token)], dim=1)
     ends = model.generation_config.eos_token_id
     return Handover(
         inputs=_generate_inputs(sequence.to(model.device), pulled),
@@ -283,6 +283,13 @@ class _Watched(DynamicCache):
         return keys, values
 
 
+class _Passed:
+    """The event for what the host has written itself."""
+
+    def query(self) -> bool:
+        return True
+
+
 class _Publisher:
     """Publishes a forward pass as it runs. No config tells the KV's form: the first layer does."""
 
@@ -335,7 +342,7 @@ class _Publisher:
         except NotFoundError:
             if self._lease.result() == "expired":  # one layer took longer than ttl_s
                 return self._publish(layered=False)
-        self._lease.layer_ready(self._layers)
+        self._lease.layer_ready(self._layers, _Passed())  # so the client may close at once
         return self._lease
 
     def abandon(self) -> None:

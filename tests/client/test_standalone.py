@@ -1,5 +1,9 @@
 """What only a daemon in a process of its own can do."""
 
+import threading
+import time
+import types
+
 import pytest
 import torch
 
@@ -106,3 +110,15 @@ def test_calls_keep_their_order_when_only_some_are_short_enough_for_the_lifeline
     for expect in expects:
         with pytest.raises(kvlink.CancelledError):
             expect.result(WAIT_S)
+
+
+def test_a_key_whose_event_passed_just_before_the_close_outlives_its_client(pair):
+    src, dst, passed = pair.source(), pair.poisoned(), threading.Event()
+    address, region = pair.p.address, src.region([7, 2])
+    dst.receives(src, [7, 2], [1, 4])
+    pair.p.publish("k", region, ready=types.SimpleNamespace(query=passed.is_set))
+    time.sleep(0.05)  # by now the event is looked at seldom
+    passed.set()
+    pair.p.close()
+    pair.d.pull(address, "k", dst.region([1, 4])).result(WAIT_S)
+    dst.verify()
