@@ -1,4 +1,7 @@
-"""The `kvlink` command. To add a subcommand, write a function and list it here."""
+"""The `kvlink` command. To add a subcommand, write a function and list it here.
+
+Only `bench` and the processes of `demo` import torch, so the other commands start quickly.
+"""
 
 import io
 import sys
@@ -7,14 +10,18 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from kvlink.cli import admin, bench, controls, demo, events, serve, top
+from kvlink.cli import bench, controls, demo, events, links, serve, status, top
 from kvlink.errors import KVLinkError, printable
 
 # typer does not export UsageError, which is click's or its own according to its version.
 _UsageError: Any = typer.BadParameter.__base__
 
-_app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-_ADMIN = (admin.link, admin.unlink, admin.check, admin.status, top.top, events.events)
+_app = typer.Typer(
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's help shows a flag as if it took a value
+)
+_ADMIN = (links.link, links.unlink, links.check, status.status, top.top, events.events)
 _WORK = (controls.pause, controls.resume, controls.abort, controls.drain)
 _STATE = (controls.role, controls.sleep, controls.wake)
 for _command in (serve.serve, *_ADMIN, *_WORK, *_STATE, bench.bench, demo.demo):

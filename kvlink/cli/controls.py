@@ -1,4 +1,4 @@
-"""Commands that steer a running daemon. None of them imports torch."""
+"""Commands that steer a running daemon: pause, resume, abort, drain, role, sleep and wake."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from kvlink.cli import show
-from kvlink.cli.admin import connect
-from kvlink.cli.options import Config, Control, Json
+from kvlink.cli.options import Config, Control, Json, connect
 from kvlink.client.cache import set_asleep
 
 _CACHE = typer.Argument(metavar="CACHE", min=0, max=1 << 62, help="An id from `kvlink status`.")
@@ -29,7 +28,7 @@ def resume(control: Control = None, config: Config = None, json: Json = False) -
 
 
 def abort(
-    keys: Annotated[list[str] | None, typer.Argument(metavar="KEY...", help="Keys to end.")] = None,
+    keys: Annotated[list[str] | None, typer.Argument(metavar="KEY", help="Keys to end.")] = None,
     all: Annotated[bool, typer.Option("--all", help="Every key and transfer.")] = False,
     control: Control = None,
     config: Config = None,
@@ -54,7 +53,7 @@ def drain(
     config: Config = None,
     json: Json = False,
 ) -> None:
-    """Take no new work, serve what is published, and then stop the daemon."""
+    """Take no new work, serve what is published, and then stop."""
     with connect(control, config) as node:
         found = node.drain(grace)
     late = f"; aborted {_listed(found['aborted'])}" if found["aborted"] else ""

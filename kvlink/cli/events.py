@@ -14,7 +14,6 @@ import zmq
 
 import kvlink
 from kvlink import address
-from kvlink import address as addresses
 from kvlink.cli import show
 from kvlink.cli.options import Config, Control, find_control
 from kvlink.daemon.config import load
@@ -31,7 +30,7 @@ def events(
     config: Config = None,
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
 ) -> None:
-    """Print the daemon's link, key, transfer and pool events as they happen, until Ctrl-C."""
+    """Print the daemon's events as they happen, until Ctrl-C."""
     settings = load(config, control=control)
     control = address.endpoint(settings.control or find_control())
     with (
@@ -66,11 +65,11 @@ def _reachable(endpoint: str | None, control: str) -> str:
         raise kvlink.NotFoundError("the daemon publishes no events: give it the setting events")
     if endpoint.startswith("ipc://"):
         return endpoint
-    host, port = addresses.split(endpoint)
+    host, port = address.split(endpoint)
     if host in ("0.0.0.0", "::"):
         here = "::1" if ":" in host else "127.0.0.1"
-        host = addresses.split(control)[0] if control.startswith("tcp://") else here
-    return f"tcp://{addresses.join(host, port)}"
+        host = address.split(control)[0] if control.startswith("tcp://") else here
+    return f"tcp://{address.join(host, port)}"
 
 
 def _follow(

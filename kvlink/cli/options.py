@@ -1,4 +1,4 @@
-"""The options that commands share, and the control endpoint when none is given."""
+"""The options that commands share, and the daemon that they name."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
+import kvlink
 from kvlink.daemon import folder
+from kvlink.daemon.config import load
 from kvlink.errors import InvalidRequestError
 
 Control = Annotated[
@@ -19,9 +21,15 @@ Control = Annotated[
 Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A TOML file of settings. Or KVLINK_CONFIG.")
 ]
+Transport = Annotated[str, typer.Option(metavar="NAME", help="auto, tcp, local, nixl or mooncake.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 SYSTEM_SOCKET = Path("/run/kvlink/control")  # as in systemd/kvlink.service
+
+
+def connect(control: str | None, config: Path | None) -> kvlink.Client:
+    settings = load(config, control=control)
+    return kvlink.connect(settings.control or find_control(), secret=settings.secret)
 
 
 def find_control() -> str:

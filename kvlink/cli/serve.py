@@ -32,9 +32,12 @@ def serve(
         typer.Option(metavar="HOST:PORT", help="Where peers link. Default: a free loopback port."),
     ] = None,
     name: Annotated[
-        str | None, typer.Option(help="The name that peers see. Default: the host's.")
+        str | None,
+        typer.Option(metavar="TEXT", help="The name that peers see. Default: the host's."),
     ] = None,
-    role: Annotated[str | None, typer.Option(help="prefill, decode or mixed (default).")] = None,
+    role: Annotated[
+        str | None, typer.Option(metavar="NAME", help="prefill, decode or mixed (default).")
+    ] = None,
     metrics: Annotated[
         str | None,
         typer.Option(
@@ -45,7 +48,7 @@ def serve(
     config: Config = None,
     json: Json = False,
 ) -> None:
-    """Run a standalone daemon until it has drained (SIGTERM), or until SIGINT."""
+    """Run a standalone daemon. SIGTERM drains it, and SIGINT stops it."""
     settings = logs.configure(
         lambda: load(config, listen=listen, name=name, role=role, control=control, metrics=metrics)
     )

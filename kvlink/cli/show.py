@@ -1,20 +1,15 @@
 """What commands print. Names, keys and tags are other people's text, and never markup."""
 
-from collections.abc import Iterable, Mapping
-from datetime import timedelta
+from collections.abc import Mapping
 from json import dumps
 from typing import Any
 
-from rich import filesize
-from rich.console import Console, Group, RenderableType
-from rich.table import Column, Table
+from rich.console import Console, Group
 from rich.text import Text
 
 from kvlink.errors import printable
 
 Data = Mapping[str, Any]
-
-_WHOLE = ("address", "id")  # people copy these, so other columns wrap first
 
 
 def result(data: Data, shown: str | Group, *, json: bool) -> None:
@@ -36,95 +31,11 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1000:.2f} ms" if seconds < 1 else f"{seconds:.1f} s"
 
 
-def status(state: Data) -> Group:
-    links, keys = state["links"], state["keys"]
-    health = "healthy" if state["healthy"] else "NOT HEALTHY"
-    health += "".join(f", {word}" for word in ("paused", "draining") if state[word])
-    uptime = timedelta(seconds=round(state["uptime_s"]))
-    listed = f" (the oldest {len(keys)})" if len(keys) < state["key_count"] else ""
-    return Group(
-        _text(f"{who(state)}: {health}, up {uptime}, {state['running']} running"),
-        *_table(f"Links: {len(links)}", map(_link, links)),
-        *(_text(f"{link['address']}: {note}") for link in links if (note := _note(link))),
-        *_table("Transfers", map(_transfers, filter(_used, links)), optional=True),
-        *_table(f"Caches: {len(state['caches'])}", map(_cache, state["caches"])),
-        *_table(f"Keys: {state['key_count']}{listed}", map(_key, keys)),
-        *_table(
-            "Errors",
-            ({"kind": kind, "count": count} for kind, count in state["errors"].items()),
-            optional=True,
-        ),
+def fields(rows: Mapping[str, str]) -> Group:
+    """Names beside their values, which may have several lines."""
+    lines = (
+        Text.assemble((f"{'' if index else name:11}", "bold"), printable(line))
+        for name, value in rows.items()
+        for index, line in enumerate(value.split("\n"))
     )
-
-
-def _link(link: Data) -> Data:
-    return {
-        "address": link["address"],
-        "dir": link["direction"],
-        "name": link["name"],
-        "role": link["role"],
-        "state": link["state"],
-        "transport": link["transport"],
-        "entities": " ".join(f"{entity['id']}:{entity['state']}" for entity in link["entities"]),
-    }
-
-
-def _note(link: Data) -> str | None:
-    return link["error"] or link["why"] or None
-
-
-def _used(link: Data) -> bool:
-    return bool(link["queued"] or link["transfers"]["count"] or link["transfers"]["failed"])
-
-
-def _transfers(link: Data) -> Data:
-    done = link["transfers"]
-    return {
-        "address": link["address"],
-        "dir": link["direction"],
-        "queued": link["queued"],
-        "count": done["count"],
-        "failed": done["failed"],
-        "bytes": filesize.decimal(done["bytes"]),
-    } | {k: duration(done[f"{k}_s"]) if done["count"] else None for k in ("min", "mean", "max")}
-
-
-def _cache(cache: Data) -> Data:
-    notes = "".join(f" ({word})" for word in ("asleep", "freed") if cache[word])
-    return {
-        "id": f"{cache['id']}{notes}",
-        "tag": cache["tag"],
-        "device": cache["device"],
-        "layers": len(cache["layers"]),
-        "shape": cache["shape"],
-        "dtype": cache["dtype"],
-        "bytes": filesize.decimal(cache["bytes"]),
-        "holds": cache["holds"],
-    }
-
-
-def _key(key: Data) -> Data:
-    return {
-        "key": key["key"],
-        "kind": key["kind"],
-        "caches": " ".join(map(str, key["caches"])),
-        "tokens": key["tokens"],
-        "holds": key["holds"],
-        "expires in": duration(key["expires_s"]),
-    }
-
-
-def _table(title: str, rows: Iterable[Data], *, optional: bool = False) -> list[RenderableType]:
-    """A heading and its rows, whose keys are the columns. An `optional` one needs rows to show."""
-    heading, listed = Text(f"\n{title}", style="bold"), list(rows)
-    if not listed:
-        return [] if optional else [heading]
-    columns = (Column(name, overflow="fold", no_wrap=name in _WHOLE) for name in listed[0])
-    table = Table(*columns, box=None, header_style="dim", pad_edge=False)
-    for row in listed:
-        table.add_row(*map(_text, row.values()))
-    return [heading, table]
-
-
-def _text(value: object) -> Text:
-    return Text("-" if value in (None, "") else printable(str(value)))
+    return Group(*lines)

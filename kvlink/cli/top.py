@@ -16,9 +16,8 @@ from rich.text import Text
 
 import kvlink
 from kvlink.cli import show
-from kvlink.cli.options import Config, Control, find_control
+from kvlink.cli.options import Config, Control, connect
 from kvlink.cli.show import Data
-from kvlink.daemon.config import load
 from kvlink.errors import printable
 
 _GAP = "  "
@@ -60,14 +59,11 @@ def top(
     control: Control = None,
     config: Config = None,
 ) -> None:
-    """Watch links, their states and rates, and leases, until Ctrl-C. A pipe gets one table."""
+    """Watch links, rates and leases, until Ctrl-C. A pipe gets one table."""
     if not 0.05 <= interval <= 3600:
         raise typer.BadParameter("give seconds from 0.05 to 3600", param_hint="--interval")
-    settings, console = load(config, control=control), Console()
-    with (
-        contextlib.suppress(KeyboardInterrupt),
-        kvlink.connect(settings.control or find_control(), secret=settings.secret) as node,
-    ):
+    console = Console()
+    with contextlib.suppress(KeyboardInterrupt), connect(control, config) as node:
         state = node.status()
         if not console.is_terminal or console.is_dumb_terminal:
             time.sleep(interval)

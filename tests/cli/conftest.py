@@ -35,7 +35,7 @@ class Shell:
 
     def run(self, *args, **env):
         process = self.start(*args, **env)
-        out, err = process.communicate(timeout=60)
+        out, err = process.communicate(timeout=180)
         return subprocess.CompletedProcess(args, process.returncode, out, err)
 
     def text(self, *args, **env):

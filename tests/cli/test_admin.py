@@ -146,3 +146,9 @@ def test_version_and_help(shell):
     module = [sys.executable, "-m", "kvlink"]
     assert shell.text("--version", program=module) == f"kvlink {metadata.version('kvlink')}\n"
     assert {"serve", "link", "unlink", "check", "status", "demo"} <= set(shell.text().split())
+
+
+def test_help_shows_a_flag_with_no_value(shell):
+    shown = shell.text("unlink", "--help")
+    for flag in ("--force", "--json", "--help"):
+        assert re.search(rf"{flag} +[A-Z][a-z]+ ", shown), shown

@@ -10,6 +10,7 @@ from kvlink.cache import layout as layouts
 from kvlink.errors import BusyError, CapacityError, NotFoundError
 from kvlink.link import scratch
 from kvlink.wire import control as calls
+from tests.support.devices import standin_environment
 from tests.support.nodes import until
 
 SHAPE = ("--layers", 3, "--heads", 3, "--head-size", 5, "--tokens", 100, "--repeats", 2)
@@ -27,6 +28,22 @@ def test_with_no_address_it_measures_a_daemon_of_its_own(shell):
     assert (report["transport"], report["paths"]) == ("local", ["mapped"])
     assert report["gb_per_s"] == pytest.approx(report["bytes"] / report["seconds"] / 1e9)
     assert not list(shell.folder.glob("kvlink-*"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cuda", "npu"])
+def test_on_a_device_it_measures_device_ipc(shell, device):
+    env = standin_environment(device) | {"KVLINK_SMALL_BYTES": 0}
+    report = shell.json("bench", *SHAPE, "--device", device, **env)
+    assert (report["source_device"], report["device"]) == (device, device)
+    assert (report["paths"], report["why"]) == (["device_ipc"], "")
+
+
+@pytest.mark.slow
+def test_a_peers_blocks_come_from_its_host_to_our_device(shell):
+    with kvlink.start() as source:
+        asked = "bench", source.address, *SHAPE, "--device", "npu"
+        assert "devices    cpu to npu" in shell.text(*asked, **standin_environment("npu"))
 
 
 def test_a_peer_is_left_with_its_own_caches_and_keys(shell):

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvlink
 from tests.engines import models
+from tests.support.devices import standin_environment
 from tests.support.nodes import until
 
 pytestmark = pytest.mark.slow  # each starts several processes, and most load a model
@@ -57,7 +58,7 @@ def worker(shell, demo, besides=None):
     """The id of the demo's model process, once there is one."""
     while demo.poll() is None:
         for pid, line in children(shell).items():
-            if "demo_worker" in line and pid != besides:
+            if "demo.worker" in line and pid != besides:
                 return pid
         time.sleep(0.05)
     raise AssertionError(demo.stderr.read())
@@ -80,6 +81,18 @@ def test_the_decoder_gives_the_tokens_of_one_process(shell, real):
         ["mapped", "socket"],
     )  # the KV, the token
     assert report["seconds"] > 0
+    assert not left_behind(shell)
+
+
+@pytest.mark.parametrize("device", ["cuda", "npu"])
+def test_a_real_models_kv_crosses_device_ipc_and_gives_the_tokens_of_one_process(
+    shell, real, device
+):
+    report = shell.json("demo", "--device", device, **standin_environment(device))
+    assert report["token_ids"] == greedy(real, report["prompt"], 20)
+    assert (report["matches"], report["decoder_computed_tokens"]) == (True, 19)
+    assert report["bytes"] == report["prompt_tokens"] * TOKEN_BYTES
+    assert (report["paths"], report["why"]) == (["device_ipc", "socket"], "")  # the KV, the token
     assert not left_behind(shell)
 
 
@@ -126,8 +139,9 @@ def test_spoiled_kv_fails_the_check(shell, real):
         (["--prompt", " a" * 1005], "too long: its 1005 tokens and 20 new ones"),
         (["--model", "nobody/no-such-model"], "cannot load model 'nobody/no-such-model'"),
         (["--transport", "pigeon"], "pigeon"),
+        (["--device", "cuda:99"], "there is no device cuda:99"),
     ],
-    ids=["empty", "not text", "too long", "unknown model", "unknown transport"],
+    ids=["empty", "not text", "too long", "unknown model", "unknown transport", "no device"],
 )
 def test_bad_input_gets_one_line_and_leaves_nothing(shell, real, arguments, cause):
     assert cause in shell.fails("demo", *arguments, HF_HUB_OFFLINE=1)

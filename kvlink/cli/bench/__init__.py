@@ -8,29 +8,25 @@ import time
 from collections.abc import Iterator
 from typing import Annotated, Any, TypeVar
 
-import msgspec
 import numpy as np
 import typer
 from msgspec.structs import replace
 from rich.console import Console, Group
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from rich.text import Text
 
 from kvlink.cache import layout as layouts
 from kvlink.cache.memory import pack
 from kvlink.cli import show
-from kvlink.cli.demo_processes import child, workspace
-from kvlink.cli.options import Config, Json
-from kvlink.client.cache import Cache
+from kvlink.cli.children import daemon, workspace
+from kvlink.cli.options import Config, Json, Transport
 from kvlink.client.client import Client, connect
 from kvlink.client.embedded import Embedded
 from kvlink.daemon.config import load
-from kvlink.errors import InvalidRequestError, KVLinkError, printable
+from kvlink.errors import InvalidRequestError
 from kvlink.link import scratch
 from kvlink.transport import require_known
-from kvlink.types import Ints, Region
+from kvlink.types import Region
 from kvlink.wire import control as calls
-from kvlink.wire.peer import Layout
 
 T = TypeVar("T")
 
@@ -52,23 +48,27 @@ def bench(
         str | None,
         typer.Argument(metavar="ADDRESS", help="The peer. Default: a new daemon on this host."),
     ] = None,
-    model: Annotated[str, typer.Option(help=f"A shape: {', '.join(_MODELS)}.")] = "llama-3-8b",
+    model: Annotated[
+        str, typer.Option(metavar="NAME", help=f"A shape: {', '.join(_MODELS)}.")
+    ] = "llama-3-8b",
     layers: Annotated[int | None, _count("Layers, in place of the model's.")] = None,
     heads: Annotated[int | None, _count("KV heads, in place of the model's.")] = None,
     head_size: Annotated[int | None, _count("A head's size, in place of the model's.")] = None,
-    dtype: Annotated[str, typer.Option(help=f"{', '.join(_ITEMSIZES)}.")] = "bfloat16",
+    dtype: Annotated[
+        str, typer.Option(metavar="NAME", help=f"{', '.join(_ITEMSIZES)}.")
+    ] = "bfloat16",
     block_size: Annotated[int, _count("Tokens in a block.")] = 16,
     tokens: Annotated[int, _count("Tokens in a request, rounded up to whole blocks.")] = 2048,
-    transport: Annotated[str, typer.Option(help="auto, tcp, local, nixl or mooncake.")] = "auto",
+    transport: Transport = "auto",
     device: Annotated[
         str,
-        typer.Option(help="Where the blocks land, and with no ADDRESS start: cpu, cuda or npu."),
+        typer.Option(metavar="NAME", help="cpu, cuda or npu. With an ADDRESS, only for this end."),
     ] = "cpu",
     repeats: Annotated[int, _count("Timed requests, after the first.")] = 10,
     config: Config = None,
     json: Json = False,
 ) -> None:
-    """Measure a link: pull a model's scattered KV blocks, and check the bytes."""
+    """Measure a link with a model's scattered KV blocks, and check them."""
     require_known(transport)
     preset = _chosen("--model", model, _MODELS)
     layers, heads, head_size = layers or preset[0], heads or preset[1], head_size or preset[2]
@@ -91,32 +91,34 @@ def bench(
             address, control = stack.enter_context(_own_daemon(secret, pack(layout)[1]))
         progress = stack.enter_context(_progress())
         task = progress.add_task("preparing", total=repeats + 1)
-        daemon = Embedded(settings)
-        node = stack.enter_context(Client(daemon))
+        embedded = Embedded(settings)
+        node = stack.enter_context(Client(embedded))
         peer = node.link(address, transport=transport)
-        if device == "cpu" or control is None:
+        lent = device == "cpu" or control is None  # a peer lends only host memory
+        if lent:
             borrow = calls.Borrow(calls.PeerRef(peer.address, False), layout, scratch.FILL_S)
-            source, source_device = daemon.call(borrow, scratch.FILL_S), "cpu"
-        else:
-            owner = stack.enter_context(connect(control))
-            source, source_device = _filled(_allocate(owner, layout, device), layout).id, device
+            source: int = embedded.call(borrow, scratch.FILL_S)
 
-        cache = _allocate(node, layout, device)
+        from kvlink.cli.bench.tensors import Tensors  # only now, so that a refusal is quick
+
+        if control and not lent:
+            served = Tensors(stack.enter_context(connect(control)), layout, _AXES, device)
+            served.fill()
+            source = served.cache.id
+        landed = Tensors(node, layout, _AXES, device)
         rng, seconds, paths = np.random.default_rng(0), [], set[str]()
         for request in range(repeats + 1):
             theirs, ours = (rng.permutation(layout.blocks)[:blocks] for _ in range(2))
             if request == repeats:  # the one that is checked
-                for tensor in cache.tensors:
-                    _bytes(tensor).zero_()
-                _bytes(tensor)[0, 0].cpu()  # which waits for the device
-            regions = Region(source, theirs), cache.region(ours)
+                landed.clear()
+            regions = Region(source, theirs), landed.cache.region(ours)
             started = time.perf_counter()
             result = node.pull(peer, *regions, timeout_s=scratch.LIFE_S).result()
             seconds.append(time.perf_counter() - started)
             paths.update(result.paths)
             progress.update(task, advance=1, description="pulling", refresh=True)
         progress.update(task, description="checking", refresh=True)
-        _check(cache, layout, theirs, ours)
+        landed.check(theirs, ours)
         why = node.check(peer).why
     median = statistics.median(seconds[1:])
     report = {
@@ -138,7 +140,7 @@ def bench(
         "slowest_seconds": max(seconds[1:]),
         "transport": result.transport,
         "paths": sorted(paths),
-        "source_device": source_device,
+        "source_device": "cpu" if lent else device,
         "device": device,
         "why": why,
     }
@@ -153,37 +155,11 @@ def _chosen(flag: str, name: str, choices: dict[str, T]) -> T:
 
 @contextlib.contextmanager
 def _own_daemon(secret: str, nbytes: int) -> Iterator[tuple[str, str]]:
-    """Its address and its control endpoint."""
     with workspace() as folder:
         config = folder / "kvlink.toml"
         config.write_text(f'secret = "{secret}"\nname = "bench"\nmax_bench_bytes = {nbytes}\n')
-        control = f"ipc://{folder / 'control'}"
-        where = ["--config", str(config), "--control", control]
-        with child("bench daemon", "kvlink", "serve", "--json", *where) as daemon:
-            yield msgspec.json.decode(daemon.answer())["address"], control
-
-
-def _allocate(node: Client, layout: Layout, device: str) -> Cache:
-    import torch  # only now, so that other commands and a refusal are quick
-
-    layers, (part,) = len(layout.layer_ids), layout.parts
-    dtype = getattr(torch, part.dtype)
-    return node.allocate(layers, part.shape, dtype, axes=_AXES, tag=scratch.TAG, device=device)
-
-
-def _bytes(tensor: Any) -> Any:
-    import torch
-
-    return tensor.view(torch.uint8)
-
-
-def _filled(cache: Cache, layout: Layout) -> Cache:
-    """As a scratch cache is."""
-    import torch
-
-    for tensor, start in zip(cache.tensors, pack(layout)[0][:, 0].tolist(), strict=True):
-        _bytes(tensor).view(-1).copy_(torch.from_numpy(scratch.content(start, tensor.nbytes)))
-    return cache
+        with daemon("bench", folder, "--config", str(config)) as where:
+            yield where
 
 
 def _progress() -> Progress:
@@ -196,16 +172,6 @@ def _progress() -> Progress:
         transient=True,
         disable=not sys.stderr.isatty(),
     )
-
-
-def _check(cache: Cache, layout: Layout, theirs: Ints, ours: Ints) -> None:
-    """Our blocks hold the scratch cache's, and the others are still zero."""
-    for layer, start in enumerate(pack(layout)[0][:, 0].tolist()):
-        found = _bytes(cache.tensors[layer]).cpu().numpy().reshape(2, layout.blocks, -1)
-        expected = np.zeros_like(found)
-        expected[:, ours] = scratch.content(start, found.size).reshape(found.shape)[:, theirs]
-        if wrong := np.count_nonzero(found != expected):
-            raise KVLinkError(f"the check failed: {wrong} bytes of layer {layer} are wrong")
 
 
 def _shown(report: show.Data) -> Group:
@@ -226,4 +192,4 @@ def _shown(report: show.Data) -> Group:
         rows["devices"] = "; ".join(
             filter(None, ["{source_device} to {device}".format_map(report), report["why"]])
         )
-    return Group(*(Text.assemble((f"{k:11}", "bold"), printable(v)) for k, v in rows.items()))
+    return show.fields(rows)

@@ -27,4 +27,4 @@ class Decoded(msgspec.Struct, frozen=True):
     text: str
     computed_tokens: int  # counted at the model's input
     transfer: TransferResult
-    why: str  # the KV went no faster way
+    why: str  # the link's reason for taking no faster path, if it has one

@@ -1,8 +1,6 @@
 """`kvlink demo`: a real model's KV crosses a link. Only its child processes import torch."""
 
-import contextlib
 import importlib.util
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -14,9 +12,9 @@ from rich.text import Text
 
 import kvlink
 from kvlink.cli import show
-from kvlink.cli.demo_job import Decoded, Job, Prefilled
-from kvlink.cli.demo_processes import child, workspace
-from kvlink.cli.options import Json
+from kvlink.cli.children import child, daemon, workspace
+from kvlink.cli.demo.messages import Decoded, Job, Prefilled
+from kvlink.cli.options import Json, Transport
 from kvlink.errors import InvalidRequestError, KVLinkError, printable
 
 T = TypeVar("T")
@@ -30,7 +28,8 @@ _PROMPT = (
 
 def demo(
     model: Annotated[
-        str, typer.Option(help="A causal language model: a Hugging Face name or a folder.")
+        str,
+        typer.Option(metavar="NAME", help="A causal language model on Hugging Face, or a folder."),
     ] = "distilbert/distilgpt2",
     prompt: Annotated[
         str, typer.Option(metavar="TEXT", help="The text to continue.", show_default=False)
@@ -38,25 +37,25 @@ def demo(
     max_new_tokens: Annotated[
         int, typer.Option(metavar="N", min=1, help="How many tokens to generate.")
     ] = 20,
-    transport: Annotated[str, typer.Option(help="auto, tcp, local, nixl or mooncake.")] = "auto",
+    transport: Transport = "auto",
     device: Annotated[
         str,
-        typer.Option(help="Where the model and its KV lie: cpu, cuda, npu, or one such as cuda:1."),
+        typer.Option(metavar="NAME", help="Of the model and its KV: cpu, cuda, npu, cuda:1..."),
     ] = "cpu",
     json: Json = False,
 ) -> None:
-    """Prefill a prompt in one process, decode it in another, and check the tokens."""
+    """Prefill in one process, decode in another, and check the tokens."""
     _check(model, prompt)
     with (
         workspace() as folder,
-        _daemon("prefill", folder) as (prefill_control, source),
-        _daemon("decode", folder) as (decode_control, _),
+        daemon("prefill", folder, "--name=demo-prefill", "--role=prefill") as (source, p_control),
+        daemon("decode", folder, "--name=demo-decode", "--role=decode") as (_, d_control),
     ):
-        with kvlink.connect(decode_control) as node:
+        with kvlink.connect(d_control) as node:
             node.link(source, transport=transport)
         job = Job(
             role="prefill",
-            control=prefill_control,
+            control=p_control,
             source=source,
             model=model,
             prompt=prompt,
@@ -65,7 +64,7 @@ def demo(
         )
         # The prefill process is gone before the decoder starts: its daemon holds the KV.
         prefilled = _work(job, folder, Prefilled)
-        decoded = _work(replace(job, role="decode", control=decode_control), folder, Decoded)
+        decoded = _work(replace(job, role="decode", control=d_control), folder, Decoded)
     report = {
         "model": model,
         "prompt": prompt,
@@ -103,22 +102,12 @@ def _check(model: str, prompt: str) -> None:
         )
 
 
-@contextlib.contextmanager
-def _daemon(role: str, folder: Path) -> Iterator[tuple[str, str]]:
-    """A standalone daemon's control endpoint and address."""
-    control = f"ipc://{folder / role}"
-    where = ["--listen", "127.0.0.1:0", "--control", control]
-    who = ["--name", f"demo-{role}", "--role", role]
-    with child(f"{role} daemon", "kvlink", "serve", "--json", *where, *who) as daemon:
-        yield control, msgspec.json.decode(daemon.answer())["address"]
-
-
 def _work(job: Job, folder: Path, answer: type[T]) -> T:
     path = folder / "job.json"
     path.write_bytes(msgspec.json.encode(job))
     doing = Text(f"{job.role}: running {printable(job.model)} (its first run downloads it)")
     with (
-        child(f"{job.role} process", "kvlink.cli.demo_worker", str(path)) as worker,
+        child(f"{job.role} process", "kvlink.cli.demo.worker", str(path)) as worker,
         Console(stderr=True).status(doing),
     ):
         return msgspec.json.decode(worker.answer(), type=answer)
@@ -136,12 +125,5 @@ def _shown(report: show.Data) -> Group:
         "check": f"{len(report['token_ids'])} new tokens, {verdict} one-process generation",
     }
     if report["device"] != "cpu":
-        rows = {"device": report["device"], **rows} | (
-            {"why": report["why"]} if report["why"] else {}
-        )
-    lines = (
-        Text.assemble((f"{'' if index else name:11}", "bold"), printable(line))
-        for name, value in rows.items()
-        for index, line in enumerate(value.split("\n"))
-    )
-    return Group(*lines)
+        rows["device"] = "; ".join(filter(None, [report["device"], report["why"]]))
+    return show.fields(rows)

@@ -1,6 +1,5 @@
-"""Commands that ask a running daemon. None of them imports torch."""
+"""`kvlink link`, `unlink` and `check`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -8,20 +7,14 @@ from msgspec.structs import asdict
 
 import kvlink
 from kvlink.cli import show
-from kvlink.cli.options import Config, Control, Json, find_control
-from kvlink.daemon.config import load
+from kvlink.cli.options import Config, Control, Json, Transport, connect
 
 _ADDRESS = typer.Argument(metavar="ADDRESS", help="The peer, as HOST:PORT.")
 
 
-def connect(control: str | None, config: Path | None) -> kvlink.Client:
-    settings = load(config, control=control)
-    return kvlink.connect(settings.control or find_control(), secret=settings.secret)
-
-
 def link(
     address: Annotated[str, _ADDRESS],
-    transport: Annotated[str, typer.Option(help="auto, tcp, local, nixl or mooncake.")] = "auto",
+    transport: Transport = "auto",
     control: Control = None,
     config: Config = None,
     json: Json = False,
@@ -69,10 +62,3 @@ def check(
             line = f"{show.who(data)} answered in {show.duration(peer.seconds)}"
             line += f" over {peer.transport}" + (f" ({peer.why})" if peer.why else "")
     show.result(data, line, json=json)
-
-
-def status(control: Control = None, config: Config = None, json: Json = False) -> None:
-    """Show the daemon's links, entities, transfers, caches and keys."""
-    with connect(control, config) as node:
-        state = node.status()
-    show.result(state, show.status(state), json=json)

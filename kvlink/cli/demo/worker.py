@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import kvlink
 from kvlink.cache.memory.device import resolve
-from kvlink.cli.demo_job import Decoded, Job, Prefilled
+from kvlink.cli.demo.messages import Decoded, Job, Prefilled
 from kvlink.engines.transformers import prefill, pull
 
 _KEY = "demo"

@@ -1,4 +1,4 @@
-"""The demo's child processes, none of which outlives it."""
+"""The child processes of `demo` and `bench`, none of which outlives its command."""
 
 import contextlib
 import ctypes
@@ -10,6 +10,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
+
+import msgspec
 
 from kvlink.errors import KVLinkError
 
@@ -66,6 +68,14 @@ def child(name: str, module: str, *arguments: str) -> Iterator[Child]:
             yield Child(name, process, log)
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def daemon(name: str, folder: Path, *flags: str) -> Iterator[tuple[str, str]]:
+    """A standalone daemon's address and control endpoint."""
+    control = f"ipc://{folder / name}"
+    with child(f"{name} daemon", "kvlink", "serve", "--json", "--control", control, *flags) as it:
+        yield msgspec.json.decode(it.answer())["address"], control
 
 
 @contextlib.contextmanager
