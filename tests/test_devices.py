@@ -24,6 +24,20 @@ def test_kv_moves_on_an_npu():
     run_on("npu", "tests/transport/test_contract.py", "-k", QUICK)
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_device_paths_hold_in_the_engines_process_on_a_gpu():
+    run_on("cuda", "tests/transport/on_device", "-k", "not standalone")
+
+
+@pytest.mark.full
+@pytest.mark.timeout(2400)
+@pytest.mark.parametrize("device", ["cuda", "npu"])
+def test_the_transport_contract_holds_in_both_homes(device):
+    suites = ("on_device", "test_contract.py", "test_interruptions.py")
+    run_on(device, *(f"tests/transport/{suite}" for suite in suites))
+
+
 @pytest.mark.parametrize("device", ["meta", "cuda:99"])
 def test_a_device_that_is_not_here_is_refused(fleet, device):
     with pytest.raises(kvlink.InvalidRequestError, match=f"there is no device {device}"):

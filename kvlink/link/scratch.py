@@ -34,6 +34,7 @@ def allocate(cache_id: int, layout: Layout) -> Memory:
     """Blocks."""
     offsets, nbytes = pack(layout)
     segment = Segment(f"kvlink-{cache_id}", nbytes)
+    segment.mapped.keep_from_forks()
     whole = segment.mapped.array()
     for start in range(0, nbytes, _STEP):
         whole[start : start + _STEP] = content(start, min(_STEP, nbytes - start))

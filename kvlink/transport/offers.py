@@ -28,6 +28,13 @@ def offer(source: Runs, mapping: Mapping | None = None, ticket: Ticket | None = 
     return Offer(source.layout, source.slice, table, bases, mapping, ticket)
 
 
+def path_name(offered: Offer) -> str:
+    """As a result names it. Host memory is "mapped", whichever path has mapped it."""
+    if offered.ticket:
+        return offered.ticket.fabric
+    return "mapped" if offered.mapping else offered.path or "readv"
+
+
 class Packed(Sending):
     """A device's stripe of at most a chunk, gathered end to end in a staging slot."""
 

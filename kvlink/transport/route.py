@@ -18,6 +18,7 @@ from kvlink.transport.base import (
     Trial,
     UnprovenError,
 )
+from kvlink.transport.offers import path_name
 from kvlink.transport.paths import Paths, require_known
 from kvlink.wire.peer import Choose, Chosen, Offer
 
@@ -83,13 +84,13 @@ class Route:
             try:
                 reader = path.prove(trial)
             except UnprovenError as why:
-                whys += why.args
+                whys.append(str(why))
             else:
                 self._readers.setdefault(path.name, reader)
                 proved.append(path)
         if not candidates:
             return [], f"{trial.wanted} was asked for"
-        return proved, "; ".join(dict.fromkeys(whys))
+        return proved, "; ".join(dict.fromkeys(filter(None, whys)))
 
     def _agree(self, trial: Trial, ours: list[Path], why: str, theirs: tuple[str, ...]) -> None:
         self._agreed, self._why = trial, why
@@ -125,9 +126,10 @@ class Route:
         """Fill `target`. Returns the path's name, and the digest that Confirm must repeat."""
         if offer is None:
             return self._paths.socket.name, self._paths.socket.read(None, target, channel, check)
-        if (reader := self._readers.get(offer.path or offer.path_name)) is None:
+        name = path_name(offer)
+        if (reader := self._readers.get(offer.path or name)) is None:
             raise LinkError(f"{channel.name} offered memory by a path that was not agreed")
-        return offer.path_name, reader.read(offer, target, channel, check)
+        return name, reader.read(offer, target, channel, check)
 
     def tick(self) -> None:
         """It does not block."""

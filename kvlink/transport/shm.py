@@ -13,7 +13,7 @@ import os
 import threading
 
 from kvlink.cache.memory import Addresses
-from kvlink.cache.memory.host import Mapped, Segment
+from kvlink.cache.memory.host import Mapped, Segment, memfd
 from kvlink.cache.plan import Move
 from kvlink.cache.runs import Runs
 from kvlink.errors import InvalidRequestError, LinkError
@@ -64,6 +64,7 @@ def map_segment(pid: int, mapping: Mapping) -> Mapped:
         mapped = Mapped(fd, mapping.nbytes, writable=False)
     finally:
         os.close(fd)
+    mapped.keep_from_forks()
     mapped.populate(writable=False)
     return mapped
 
@@ -81,9 +82,9 @@ class LocalPath(Path):
     def show(self, trial: Trial) -> None:
         if trial.shown.card is None:
             token = _token(trial.session, trial.side)
-            fd = os.memfd_create(_card_name(token), os.MFD_CLOEXEC)
+            fd = trial.cleanup.enter_context(memfd(_card_name(token))).fileno()
             in_memory = ctypes.create_string_buffer(token)
-            trial.cleanup.callback(lambda kept=in_memory: os.close(fd))  # type: ignore[misc]
+            trial.cleanup.callback(id, in_memory)  # which keeps it alive until then
             trial.shown.card = Card(os.getpid(), token, ctypes.addressof(in_memory), fd)
 
     def stripes(self, move: Move, ends: Ends, connections: int, trial: Trial) -> list[Move] | None:

@@ -146,13 +146,6 @@ class Offer(Value, frozen=True):
     handle: bytes = b""  # in that path's own form
     packed: bool = False  # the stream lies end to end, from the one address in `bases`
 
-    @property
-    def path_name(self) -> str:
-        """As a result names it. Host memory is "mapped", whichever path has mapped it."""
-        if self.mapping or self.ticket:
-            return self.ticket.fabric if self.ticket else "mapped"
-        return self.path or "readv"
-
 
 class Stripe(Value, frozen=True):
     """What a read and a write have in common: one stripe of a transfer, on the server's side."""

@@ -63,6 +63,11 @@ def test_the_hardening_allows_what_shared_memory_and_local_links_need():
     assert not allowed & {"ptrace", "process_vm_writev"}
     for key in ("DynamicUser", "PrivateUsers", "PrivatePIDs", "ProcSubset"):
         assert not values(key)
+    # And what devices and RDMA need.
+    assert allowed >= {"ioctl", "mlock", "mbind", "pidfd_open", "execve"}
+    assert values("LimitMEMLOCK") == ["infinity"]
+    for key in ("PrivateDevices", "ProtectClock", "DevicePolicy", "MemoryDenyWriteExecute"):
+        assert not values(key)
 
 
 def test_the_units_command_starts_pings_and_stops(shell, systemd):

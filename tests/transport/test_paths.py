@@ -1,15 +1,20 @@
 """Which way the bytes go."""
 
+import contextlib
+import os
+import re
 import shutil
 import subprocess
+import threading
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
 import kvlink
 from tests.support import kv
 from tests.support.kv import LARGE, Spec
-from tests.support.nodes import WAIT_S, until
+from tests.support.nodes import ROOT, WAIT_S, until
 
 EVERY = (range(64),)
 embedded = pytest.mark.parametrize("home", ["embedded"])
@@ -118,3 +123,60 @@ def test_a_transfer_makes_no_copy_of_its_size(make_pair, way, allocated, verb):
     finally:
         tracemalloc.stop()
     assert result.nbytes == 64 << 20 and peak < result.nbytes / 16
+
+
+def test_nothing_above_the_transport_names_a_path():
+    for package in ("cli", "client", "daemon", "engines", "entity", "link", "transfer"):
+        for path in (ROOT / "kvlink" / package).rglob("*.py"):
+            assert not re.search(r'"(mapped|readv|device_ipc|nixl|mooncake)"', path.read_text())
+
+
+def memfds(pid="self"):
+    """The names of ours that a process has open, and of those that it maps."""
+    links = []
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            links.append(os.readlink(fd))
+    texts = " ".join(links), Path(f"/proc/{pid}/maps").read_text()
+    return [set(re.findall(r"memfd:(kvlink\S+)", text)) for text in texts]
+
+
+@pytest.mark.parametrize("dialler", ["we", "the peer"])
+def test_nothing_of_a_local_link_is_left_when_unlink_returns(fleet, dialler):
+    peer, ours = fleet.node("standalone", small_bytes=0), fleet.node(small_bytes=0)
+    src, dst = kv.source(peer), kv.poisoned(ours)
+    before, threads = memfds(), set(threading.enumerate())
+    src.cache.tensors = src.tensors = []  # so that only the link maps it here
+    if dialler == "we":
+        ours.pull(peer.address, src.remote([3]), dst.region([0])).result(WAIT_S)
+    else:
+        peer.push(ours.address, src.region([3]), dst.remote([0])).result(WAIT_S)
+    assert src.cache.id in {int(name[7:]) for name in memfds()[1] if name[7:].isdigit()}
+    ours.unlink(peer.address)
+    opened, mapped = memfds()
+    assert opened <= before[0] and mapped <= before[1] - {f"kvlink-{src.cache.id}"}
+    assert "kvlink-importers" not in {each.name for each in set(threading.enumerate()) - threads}
+
+
+FORKS = """
+import json, os, sys, torch, kvlink
+from tests.support import kv
+node = kvlink.start(small_bytes=0)
+dst = kv.poisoned(node, allocated=True)
+pull = node.pull(sys.argv[1], kvlink.Region(int(sys.argv[2]), [3]), dst.region([0]))
+assert pull.result().paths == ("mapped",)
+if os.fork() == 0:
+    print(json.dumps([os.getpid(), dst.cache.id, int(dst.tensors[0].min())]), flush=True)
+sys.stdin.read()
+os._exit(0)
+"""
+
+
+def test_a_forked_child_keeps_only_the_memory_under_its_tensors(fleet):
+    src = kv.source(peer := fleet.node("standalone", small_bytes=0))
+    parent = fleet.python("-c", FORKS, peer.address, src.cache.id)
+    child, cache_id, least = parent.said()
+    assert least < 0  # it has read them
+    assert memfds(parent.pid)[1] == {f"kvlink-{cache_id}", f"kvlink-{src.cache.id}"}
+    assert memfds(child) == [set(), {f"kvlink-{cache_id}"}]
+    assert not [fd for fd in Path(f"/proc/{child}/fd").iterdir() if fd.is_socket()]

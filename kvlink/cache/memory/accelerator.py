@@ -90,9 +90,12 @@ class Accelerator:
     def tensor(self, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """A dense tensor over memory that the caller keeps alive. It is all of its storage."""
         like = torch.empty(shape, dtype=dtype, device="meta")
-        storage = torch._C._construct_storage_from_data_pointer(address, self._device, like.nbytes)
+        storage = self._storage(address, like.nbytes)
         empty = torch.empty(0, dtype=dtype, device=self._device)
         return empty.set_(storage, 0, shape, like.stride())
+
+    def _storage(self, address: int, nbytes: int) -> Any:
+        return torch._C._construct_storage_from_data_pointer(address, self._device, nbytes)
 
     def scatter(self, rows: torch.Tensor, index: torch.Tensor, packed: torch.Tensor) -> None:
         """`rows[index] = packed`. The other rows are live, and must not even be written back."""

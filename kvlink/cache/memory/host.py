@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import io
 import mmap
 import os
 import weakref
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from kvlink.cache.memory.base import HUGE_PAGE, Allocation, Own, Storage
 from kvlink.errors import BusyError, CapacityError
+from kvlink.runtime import descriptors
 from kvlink.types import Ints
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
@@ -54,11 +56,15 @@ class Mapped:
         room = nbytes + HUGE_PAGE
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
         start = _mapped(_libc.mmap(None, room, 0, flags, -1, 0), nbytes)
-        weakref.finalize(self, _libc.munmap, start, room).atexit = False
+        weakref.finalize(self, _unmap, start, room, os.getpid()).atexit = False
         self.address, self.nbytes = start + -start % HUGE_PAGE, nbytes
         access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
         flags = mmap.MAP_SHARED | _MAP_FIXED
         _mapped(_libc.mmap(self.address, nbytes, access, flags, fd, 0), nbytes)
+
+    def keep_from_forks(self) -> None:
+        """For memory under no tensor of the user's: a child that touched it would crash."""
+        _libc.madvise(self.address, self.nbytes, mmap.MADV_DONTFORK)
 
     def populate(self, *, writable: bool) -> None:
         """Take the page faults now, on huge pages where the kernel gives them. Both are hints."""
@@ -68,6 +74,16 @@ class Mapped:
 
     def array(self) -> NDArray[np.uint8]:
         return view(self.address, (self.nbytes,), owner=self)
+
+
+def _unmap(address: int, nbytes: int, pid: int) -> None:
+    if pid == os.getpid():  # a forked child may have something else there
+        _libc.munmap(address, nbytes)
+
+
+def memfd(name: str) -> io.FileIO:
+    flags = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING
+    return descriptors.own(lambda: io.FileIO(os.memfd_create(name, flags)))
 
 
 def _mapped(address: int, nbytes: int) -> int:
@@ -84,8 +100,8 @@ class Segment(Allocation):
         self.name = name
         try:
             _require_room(nbytes, nbytes)
-            self.fd = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            weakref.finalize(self, os.close, self.fd).atexit = False
+            self.fd = (file := memfd(name)).fileno()
+            weakref.finalize(self, file.close).atexit = False
             os.ftruncate(self.fd, nbytes)
             # Nobody who maps it can shrink it under us, which would be a SIGBUS.
             fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)

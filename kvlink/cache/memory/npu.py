@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import threading
+from typing import Any
 
 import msgspec
 import torch
@@ -28,6 +29,11 @@ _opened = collections.Counter[tuple[bytes, str]]()
 class Npu(Accelerator):
     alignment = 2 << 20  # which HCCS needs
     words = (torch.int8,)
+
+    def _storage(self, address: int, nbytes: int) -> Any:
+        """torch's own lacks the fields that torch_npu takes every storage to have."""
+        bindings = sys.modules["torch_npu"]._C
+        return bindings._construct_storage_from_data_pointer(address, self._device, nbytes)
 
     def scatter(self, rows: torch.Tensor, index: torch.Tensor, packed: torch.Tensor) -> None:
         """`index_copy_` has a fallback that copies all rows out and back. This has none."""

@@ -4,16 +4,18 @@ torch keeps an exported allocation until the other process says that it has let 
 process never does.
 """
 
+import io
 import logging
 import os
 import select
 import threading
 import time
 import weakref
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from kvlink.cache.memory.device import DeviceAllocation, accelerator
 from kvlink.cache.memory.sharing import Counter
+from kvlink.runtime import descriptors
 
 log = logging.getLogger("kvlink")
 
@@ -37,7 +39,7 @@ def after_exit(pid: int, allocation: DeviceAllocation) -> None:
     with _lock:
         if pid not in _clients:
             try:
-                process = open(os.pidfd_open(pid), "rb", 0)  # noqa: SIM115
+                process = descriptors.own(lambda: io.FileIO(os.pidfd_open(pid)))
                 threading.Thread(
                     target=_watch, args=(pid, process), name="kvlink-reclaim", daemon=True
                 ).start()
@@ -50,7 +52,7 @@ def after_exit(pid: int, allocation: DeviceAllocation) -> None:
         _clients.setdefault(pid, []).append(mapped)
 
 
-def _watch(pid: int, process: BinaryIO) -> None:
+def _watch(pid: int, process: io.FileIO) -> None:
     with process:
         (poller := select.poll()).register(process, select.POLLIN)
         while True:

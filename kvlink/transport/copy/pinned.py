@@ -42,7 +42,9 @@ class Pinned:
 
     def _host_buffer(self, nbytes: int) -> ArrayMemory:
         """A segment if that can be pinned, since a peer can map it."""
-        memory: ArrayMemory = Segment(f"kvlink-staging-{secrets.token_hex(8)}", nbytes).memory()
+        segment = Segment(f"kvlink-staging-{secrets.token_hex(8)}", nbytes)
+        segment.mapped.keep_from_forks()
+        memory: ArrayMemory = segment.memory()
         self.pin(memory)
         if not memory.pinned:
             with self._first.queueing("pinned staging buffers"):

@@ -8,8 +8,6 @@ source packs each stripe in its pinned buffers, which the receiver reads over `m
 """
 
 import contextlib
-import functools
-import os
 import secrets
 import socket
 import threading
@@ -24,26 +22,17 @@ from kvlink.cache.plan import Move
 from kvlink.cache.runs import Runs
 from kvlink.errors import InvalidRequestError, printable
 from kvlink.runtime.channel import Channel
-from kvlink.runtime.sockets import credentials
 from kvlink.settings import Settings
 from kvlink.transport import offers
 from kvlink.transport.base import Check, Ends, Reader, Sending, Trial, UnprovenError
 from kvlink.transport.copy.staging import Staging
+from kvlink.transport.device_ipc import sockets
 from kvlink.transport.device_ipc.exporter import Exportable, Exporter, Probe
 from kvlink.transport.device_ipc.importer import Importer
 from kvlink.transport.shm import LocalPath, mapping_of
 from kvlink.wire import ipc
 from kvlink.wire.codec import encode
 from kvlink.wire.peer import Offer
-
-
-def _address(name: bytes) -> str:
-    return f"\0kvlink-devices-{name.hex()}"
-
-
-def _start(name: str, work: Callable[[], None]) -> threading.Thread:
-    (thread := threading.Thread(target=work, name=f"kvlink-{name}", daemon=True)).start()
-    return thread
 
 
 def _await(events: list[threading.Event], deadline: float) -> None:
@@ -54,7 +43,7 @@ def _await(events: list[threading.Event], deadline: float) -> None:
 class _Link(Reader):
     """Both directions of one link."""
 
-    def __init__(self, wait_s: float, gone: Callable[[], object]) -> None:
+    def __init__(self, wait_s: float, gone: Callable[["_Link"], None]) -> None:
         self.token, self._wait_s, self._gone = secrets.token_bytes(16), wait_s, gone
         self.peer: tuple[int, ipc.Invitation] | None = None  # its process, once that is proved
         self.exporter: Exporter | None = None
@@ -74,17 +63,8 @@ class _Link(Reader):
             (pid, invitation), self._undialled = self.peer, ""
             try:
                 with contextlib.ExitStack() as undo:
-                    sock = undo.enter_context(socket.socket(socket.AF_UNIX))
-                    sock.setblocking(False)  # a full queue is a refusal
-                    sock.connect(_address(invitation.socket))
-                    sock.setblocking(True)
-                    if credentials(sock)[0] != pid:
-                        raise ConnectionRefusedError("another process listens there")
-                    sock.sendall(invitation.token, socket.MSG_NOSIGNAL)
-                    _start(
-                        "import",
-                        (importer := Importer(Channel(sock, "the peer"), pid, staging)).run,
-                    )
+                    channel = Channel(sockets.dial(pid, invitation, undo), "the peer")
+                    sockets.start("import", (importer := Importer(channel, pid, staging)).run)
                     self.importer = importer
                     undo.pop_all()
             except (OSError, RuntimeError) as error:
@@ -97,8 +77,12 @@ class _Link(Reader):
         self.importer.read(offer, target, check)
         return b""
 
+    def close_unproved(self) -> None:
+        if self.peer is None:
+            self.close()
+
     def close(self) -> None:
-        self._gone()  # after which neither end is made
+        self._gone(self)  # after which neither end is made
         if self.exporter:
             self.exporter.stop()
         if self.importer:
@@ -111,9 +95,9 @@ class DeviceIpcPath(LocalPath):
 
     def __init__(self, settings: Settings, staging: Staging) -> None:
         super().__init__(staging)
-        self._timeout_s, self._name = settings.peer_timeout_s, secrets.token_bytes(16)
-        self._lock = threading.Lock()  # nothing waits under it
-        self._listener: tuple[socket.socket, threading.Thread] | None = None
+        self._timeout_s = settings.peer_timeout_s
+        self._lock = threading.Lock()  # nothing waits for a peer under it
+        self._listener: sockets.Listener | None = None
         self._closed = False
         self._links: dict[tuple[bytes, str], _Link] = {}
         self._exporters: set[Exporter] = set()  # a link's outlives it, until the peer has let go
@@ -123,50 +107,38 @@ class DeviceIpcPath(LocalPath):
     def show(self, trial: Trial) -> None:
         super().show(trial)
         key = trial.session, trial.side
-
-        def gone() -> None:
-            with self._lock:
-                self._links.pop(key, None)
-
         with self._lock, contextlib.suppress(OSError, RuntimeError):  # no descriptor, or thread
             if not self._closed:
-                self._listener = self._listener or self._listen()
-                link = self._links.setdefault(key, _Link(self._timeout_s, gone))
-                trial.cleanup.callback(lambda: None if link.peer else link.close())
-                trial.shown.others[self.name] = encode(ipc.Invitation(self._name, link.token))
+                self._listener = self._listener or sockets.Listener(self._serve)
+                link = self._links.setdefault(key, _Link(self._timeout_s, self._drop))
+                trial.cleanup.callback(link.close_unproved)
+                invitation = ipc.Invitation(self._listener.name, link.token)
+                trial.shown.others[self.name] = encode(invitation)
+
+    def _drop(self, link: _Link) -> None:
+        """The listener goes with the last link."""
+        with self._lock:
+            self._links = {key: each for key, each in self._links.items() if each is not link}
+            if self._listener and not self._links:
+                self._listener.close()  # its thread takes no lock
+                self._listener = None
 
     def prove(self, trial: Trial) -> Reader:
         """Only that the peer is on this host. Each pair of devices is tried when it has a cache."""
-        pid, invitation = self.card(trial).pid, trial.theirs.others.get(self.name)
-        with self._lock:
-            link = self._links.get((trial.session, trial.side))
+        link = self._links.get((trial.session, trial.side))
+        try:
+            pid, invitation = self.card(trial).pid, trial.theirs.others.get(self.name)
             if link is None or invitation is None:
                 why = "no device_ipc: the peer's kvlink is older, or one end is out of descriptors"
-                raise UnprovenError(*[why] * bool(self._staging.devices))
-            link.peer = pid, ipc.decode_invitation(invitation)
-            mapped = link.dial(self._staging) if self._staging.devices else []
+                raise UnprovenError(why if self._staging.devices else "")
+            with self._lock:
+                link.peer = pid, ipc.decode_invitation(invitation)
+                mapped = link.dial(self._staging) if self._staging.devices else []
+        finally:
+            if link is not None:
+                link.close_unproved()
         _await(mapped, time.monotonic() + self._timeout_s / 4)  # well inside the handshake's time
         return link
-
-    def _listen(self) -> tuple[socket.socket, threading.Thread]:
-        with contextlib.ExitStack() as undo:
-            listener = undo.enter_context(socket.socket(socket.AF_UNIX))
-            listener.bind(_address(self._name))
-            listener.listen()
-            thread = _start("importers", lambda: self._accept(listener))
-            undo.pop_all()
-        return listener, thread
-
-    def _accept(self, listener: socket.socket) -> None:
-        while not self._closed:
-            try:
-                with contextlib.ExitStack() as undo:
-                    sock = undo.enter_context(listener.accept()[0])
-                    if credentials(sock)[1] == os.geteuid():
-                        _start("export", functools.partial(self._serve, sock))
-                        undo.pop_all()
-            except (OSError, RuntimeError):  # closed, or out of descriptors or threads
-                time.sleep(0 if self._closed else 0.1)
 
     def _serve(self, sock: socket.socket) -> None:
         with sock, contextlib.suppress(OSError):
@@ -260,9 +232,4 @@ class DeviceIpcPath(LocalPath):
             link.close()
         for exporter in exporters:
             exporter.abandon()
-        if self._listener is not None:
-            with self._listener[0] as listener:
-                listener.shutdown(socket.SHUT_RDWR)
-                self._listener[1].join()
-        self._listener = None
         self._probes.clear()

@@ -41,7 +41,8 @@ class FabricReader(Reader):
             raise InvalidRequestError("the offer has no ticket for the fabric")
         self._servers.add(ticket.server)
         source, memory = offers.offered_runs(offer, target), target.memory
-        theirs = Cursor(source.vectors())
+        whole = one_run(source.bases.item(0), source.nbytes)
+        theirs = Cursor(iter(whole) if offer.packed else source.vectors())
 
         def fill(memory: Memory, vectors: Iterable[Ints]) -> None:
             for window in windows(theirs, Cursor(iter(vectors))):

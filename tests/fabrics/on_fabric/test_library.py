@@ -103,12 +103,13 @@ def test_a_read_that_comes_after_its_memory_was_freed_is_refused(name):
 
 
 @pytest.mark.parametrize("home", ["embedded"])
-def test_memory_is_registered_from_its_first_use_until_its_last_cache_goes(make_pair, name, verb):
+def test_memory_is_registered_with_its_first_cache_until_its_last_one_goes(make_pair, name, verb):
     pair, before = make_pair("local"), registered(name)
+    pair.to_p()
     src, dst = pair.source(), pair.poisoned()
     twin = KV(PAGED, src.tensors, pair.p.register(src.tensors, axes=PAGED.order)).fill(1)
     ours, theirs = ({tensor.data_ptr() for tensor in side.tensors} for side in (dst, src))
-    assert not registered(name) & (ours | theirs)
+    assert registered(name) >= ours | theirs
     for source in (src, twin):
         pair.move(verb, source, ([1],), dst, ([2],))
     src.cache.free().result(WAIT_S)
@@ -123,7 +124,7 @@ def test_memory_is_registered_from_its_first_use_until_its_last_cache_goes(make_
     assert registered(name) - before <= {opened(name).sample().address}
 
 
-def test_only_a_named_fabric_is_used_and_a_link_can_leave_it(fleet, name):
+def test_local_comes_before_a_fabric_and_a_link_can_change_between_them(fleet, name):
     p, d = (fleet.node(small_bytes=0, fabrics=name) for _ in range(2))
     src, dst = kv.source(p), kv.poisoned(d)
     for block, (asked, path) in enumerate([("auto", "readv"), (name, name), ("tcp", "socket")]):

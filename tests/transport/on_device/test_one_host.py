@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import kvlink
+from kvlink.link.access import Blocks
 from tests.support import kv
 from tests.support.kv import LARGE, PAGED
 from tests.support.nodes import WAIT_S
@@ -123,3 +124,19 @@ def test_a_peer_reads_the_new_memory_of_a_cache_that_has_slept(engine, node, dev
     before = pulled(d, p.address, src, dst)
     p("src.cache.sleep(), src.cache.wake(), src.fill(6).nbytes")
     assert pulled(d, p.address, src.fill(6), dst) == before
+
+
+def test_small_kv_of_several_regions_leaves_a_device_in_one_round_trip(fleet, device, monkeypatch):
+    fetched, real = [], Blocks.fetch
+    monkeypatch.setattr(Blocks, "fetch", lambda *args: fetched.append(real(*args)) or fetched[-1])
+    p, d = (fleet.node(max_staging_bytes=32 << 20) for _ in range(2))
+    sources = [kv.source(p, device=on) for on in (device, "cpu", device)]
+    lease = p.publish("k", [src.region([4, 1]) for src in sources])
+    for consume in (False, True):  # the first waits until the key is ready
+        targets = [kv.poisoned(d) for _ in sources]
+        regions = [dst.region([0, 7]) for dst in targets]
+        assert d.pull(p.address, "k", regions, consume=consume).result(WAIT_S).paths == ("socket",)
+    assert fetched[-1] is not None and lease.result(WAIT_S) == "pulled"
+    for src, dst in zip(sources, targets, strict=True):
+        dst.receives(src, [4, 1], [0, 7])
+        dst.verify()

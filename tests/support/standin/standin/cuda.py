@@ -210,6 +210,7 @@ _guards[1] = _guards[14]
 ctypes.CDLL = _Loader
 torch.nn.functional.scaled_dot_product_attention = _attention
 torch.__future__.set_overwrite_module_params_on_conversion(True)  # a plain one cannot hold ours
+torch._C._construct_storage_from_data_pointer = tensors.storage_over
 torch.cuda._lazy_init = lambda: None
 torch.cuda.ExternalStream = lambda pointer, device: _streams[pointer]
 tensors.install(torch.cuda, "CUDA", (reductions.__name__, "rebuild_cuda_tensor"))

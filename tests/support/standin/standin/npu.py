@@ -38,6 +38,7 @@ sys.modules["torch_npu"] = torch_npu = types.ModuleType("torch_npu")
 vars(torch_npu).update(
     __spec__=__spec__,
     npu_fusion_attention=None,  # transformers imports it
+    _C=types.SimpleNamespace(_construct_storage_from_data_pointer=tensors.storage_over),
     get_npu_format=lambda tensor: tensor.format,
     npu_scatter_nd_update_=npu_scatter_nd_update_,
 )

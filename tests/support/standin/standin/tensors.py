@@ -113,6 +113,10 @@ class _Pooled:
         return rules.pooled(*args, **kwargs)
 
 
+def storage_over(address, device, nbytes):
+    return types.SimpleNamespace(address=address, device=device, nbytes=nbytes)
+
+
 def _on_host(value):
     return value.host if isinstance(value, Tensor) else value
 
@@ -243,8 +247,5 @@ def install(module, dispatch_key, rebuilder):
     )
     torch.empty = _empty_perhaps_pinned
     torch.Tensor.is_pinned = lambda tensor: memory.reachable(None, tensor.data_ptr(), 1)
-    torch._C._construct_storage_from_data_pointer = lambda address, device, nbytes: (
-        types.SimpleNamespace(address=address, device=device, nbytes=nbytes)
-    )
     rebuild.__module__, rebuild.__name__, rebuild.__qualname__ = *rebuilder, rebuilder[1]
     reductions.reduce_tensor = lambda tensor: _share(tensor, rebuild)

@@ -75,6 +75,7 @@ def test_a_device_that_the_library_refuses_goes_through_pinned_buffers(seen, end
 
 
 def test_host_and_device_meet_over_a_fabric(seen, ends, verb):
+    ends.source()  # or its buffers would be made, and registered, when they are first needed
     host, device = kv.source(ends.p, LARGE), ends.poisoned(LARGE)
     reads_of(seen, ends, verb, host, [9, 3, 5], device, [0, 8, 2])
     reads_of(seen, ends.reversed(), verb, device, [0, 8, 2], host, [1, 2, 7])

@@ -87,7 +87,7 @@ def test_a_cache_that_a_frozen_peer_maps_keeps_its_memory_until_that_one_dies(en
     [
         ("no-ipc", "IPC|cuIpcGetMemHandle"),
         ("garbled-mappings", "wrong bytes"),
-        ("", "(?i)peer.access"),
+        ("", "peer access|PEER_ACCESS"),
     ],
 )
 def test_where_a_trial_fails_the_socket_is_used_and_check_says_why(

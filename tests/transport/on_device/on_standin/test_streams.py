@@ -8,6 +8,7 @@ import torch
 from standin import rules
 
 import kvlink
+from tests.support import kv
 from tests.support.kv import LARGE, PAGED
 from tests.support.nodes import WAIT_S, assert_settles, until
 
@@ -32,6 +33,27 @@ def test_a_transfer_waits_for_what_the_engine_has_queued(pair, busy, kind):
     stream.synchronize()
     transfer.result(WAIT_S)
     for reference in (src if busy == "source" else dst).reference.values():
+        reference.fill_(5)
+    dst.receives(src, [1], [2])
+    dst.verify()
+
+
+@pytest.mark.parametrize("busy", ["source", "destination"])
+def test_a_small_pull_by_key_waits_for_it_too(make_pair, busy, kind):
+    pair, module = make_pair("small"), torch.get_device_module(kind)
+    src = pair.source() if busy == "source" else kv.source(pair.p)
+    dst = kv.poisoned(pair.d) if busy == "source" else pair.poisoned()
+    filled, link = src if busy == "source" else dst, pair.to_p()
+    with module.stream(stream := module.Stream()):
+        for tensor in filled.tensors:
+            tensor.fill_(5)
+        pair.p.publish("k", src.region([1]))
+        pull = pair.d.pull(link, "k", dst.region([2]))
+    time.sleep(0.05)
+    assert not pull.done()
+    stream.synchronize()
+    pull.result(WAIT_S)
+    for reference in filled.reference.values():
         reference.fill_(5)
     dst.receives(src, [1], [2])
     dst.verify()

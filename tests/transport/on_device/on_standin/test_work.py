@@ -1,9 +1,14 @@
 """How much work a transfer gives the device, and the host."""
 
+import collections
+import random
+import threading
+
 import pytest
 import torch
 from standin import rules
 
+import kvlink
 from kvlink.transport.copy.relay import HostEnd
 from tests.support import kv
 from tests.support.kv import LARGE, PAGED, Spec
@@ -105,3 +110,48 @@ def test_a_gpu_reads_a_peers_host_cache_where_it_lies(node, device, kind, no_hos
     if kind == "cuda":
         no_host_copy()
     assert pulled(d, p.address, src, dst) == ("mapped",)
+
+
+# Tensors, bytes in a block, and blocks that move, as in benchmarks/workloads.py.
+WORKLOADS = {
+    "contiguous": (64, 32 << 10, 128),
+    "paged": (64, 32 << 10, 128),
+    "fine": (160, 4 << 10, 256),
+}
+
+
+@pytest.mark.parametrize("way", ["local", "tcp"])
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workload_takes_python_for_each_chunk_and_not_for_each_run(
+    fleet, device, kind, monkeypatch, request, name, way
+):
+    """It prints the table in docs/devices.md. The device only counts its work."""
+    (layers, block_bytes, blocks), calls = WORKLOADS[name], collections.Counter()
+
+    def count(frame, event, _):
+        calls[frame.f_globals.get("__name__", "").partition(".")[0]] += event == "call"
+
+    threading.setprofile(count)
+    request.addfinalizer(lambda: threading.setprofile(None))
+    p, d = fleet.node(stripes=4), fleet.node(stripes=4)
+    regions, rng, shape = [], random.Random(0), (2 * blocks, block_bytes)
+    for node in (p, d):
+        tensors = [torch.empty(shape, dtype=torch.uint8, device=device) for _ in range(layers)]
+        table = range(blocks) if name == "contiguous" else rng.sample(range(2 * blocks), blocks)
+        regions.append(kvlink.Region(node.register(tensors).id, table))
+    link, add = d.link(p.address, transport=way), rules.Stream.add
+    monkeypatch.setattr(rules.Stream, "add", lambda stream, what, _: add(stream, what, int))
+    d.pull(link, *regions).result(60)
+    calls.clear()
+    work = work_of(lambda: d.pull(link, *regions))
+    copies = sum(count for what, count in work.items() if what.startswith("copy"))
+    launches = sum(work.values()) - copies
+    print(f"\n{kind} {name} {way}: {launches} launches, {copies} copies, {calls['kvlink']} calls")
+    chunks = layers * blocks * block_bytes // (8 << 20)
+    if kind == "cuda":
+        tables = 2 * 4 * (chunks // 16)  # one for each stripe, at each end
+        over_tcp = 2 * chunks, 2 * chunks + tables
+        assert (launches, copies) == ((1, 1) if way == "local" else over_tcp)
+    else:
+        assert launches <= 2 * layers + 2 * chunks
+    assert calls["kvlink"] < 1000 + 40 * (launches + copies)
