@@ -7,6 +7,8 @@ and exits non-zero if a check took over 100 ms or the peer's link dropped.
 """
 
 import concurrent.futures
+import gc
+import itertools
 import json
 import sys
 import tempfile
@@ -23,12 +25,13 @@ SETTINGS = {"peer_timeout_s": 1}
 
 
 def until_busy(make):
-    made = []
-    try:
-        while True:
-            made.append(make(len(made)))
-    except kvlink.BusyError:
-        return made
+    """How many it made."""
+    for count in itertools.count():
+        try:
+            make(count)
+        except kvlink.BusyError:
+            break
+    return count
 
 
 class Host:
@@ -39,42 +42,36 @@ class Host:
         self.node = node_in(home, **SETTINGS, **control)
         self.cache = self.node.allocate(1, (2, 64), torch.uint8)
         self.spare = self.node.allocate(1, (2, 64), torch.uint8)
+        self.views = []
+        gc.freeze()  # as engines do after their start, or torch alone takes a collection 100 ms
 
     def where(self):
         return self.node.address, self.node.status()["control"]
 
     def publish(self):
         region = self.cache.region([0])
-        self.leases = until_busy(lambda n: self.node.publish(str(n), region, ttl_s=LIFE_S))
-        return len(self.leases)
+        return until_busy(lambda n: self.node.publish(str(n), region, ttl_s=LIFE_S))
 
     def register(self):
-        self.views = until_busy(lambda _: self.node.register(self.spare.tensors))
-        return len(self.views) + 2
+        return 2 + until_busy(lambda _: self.views.append(self.node.register(self.spare.tensors)))
 
     def queue(self, address):
-        into = self.spare.region([0])
-        self.pulls = [
-            self.node.pull(address, "absent", into, wait=True, timeout_s=LIFE_S)
-            for _ in range(5000)
-        ]
-        assert isinstance(self.pulls[-1].exception(), kvlink.BusyError)
-        return sum(not pull.done() for pull in self.pulls)
+        into, options = self.spare.region([0]), {"wait": True, "timeout_s": LIFE_S}
+        pulls = [self.node.pull(address, "absent", into, **options) for _ in range(5000)]
+        assert isinstance(pulls[-1].exception(), kvlink.BusyError)
+        return sum(not pull.done() for pull in pulls)
 
     def status(self):
-        return len(self.node.status()["keys"])
+        return len(self.node.status()["caches"])
 
     def abort(self):
-        aborted = self.node.abort(all=True)["aborted"]
-        while self.leases:
-            self.leases.pop()
-        return len(aborted)
+        return len(self.node.abort(all=True)["aborted"])
 
     def sleep(self):
         for cache in (self.cache, self.spare):
             cache.sleep()
             cache.wake()
-        return sum(self.leases.pop().result() == "released" for _ in range(len(self.leases)))
+        return 2 + len(self.views)
 
     def free(self):
         return sum(self.views.pop().free().result() is None for _ in range(len(self.views)))
@@ -83,8 +80,7 @@ class Host:
 class Clients:
     def connect(self, control):
         kvlink.start().close()  # which raises the limit of open files
-        self.clients = until_busy(lambda _: kvlink.connect(control, timeout_s=30))
-        return len(self.clients)
+        return until_busy(lambda _: kvlink.connect(control, timeout_s=30))
 
 
 def longest_check_ms(peer, link, step):
@@ -119,6 +115,7 @@ def rows(home):
     ):
         address, control = host.where()
         link = peer.link(address)
+        gc.freeze()
         steps = {
             "clients, to the limit": lambda: clients.connect(control),
             "caches, to the limit": host.register,

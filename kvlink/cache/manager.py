@@ -23,7 +23,7 @@ class Cache(Held):
         self.device = memory.device
         self.owner = owner  # the memory was allocated for it: neither a view nor the engine's
         self.freed = self.asleep = False
-        self.in_transition = False  # its memory is on its way out, or back
+        self.transition: Signal | None = None  # the end of a sleep or a wake that is under way
         self.epoch = 0  # counts the sleeps and new tags, after which old content is worthless
         self.gone = Signal()
         starts: dict[int, list[int]] = {}
@@ -85,13 +85,18 @@ class CacheManager:
         """The caches in its allocation, itself included, but for those that are going."""
         if (allocation := cache.memory.allocation) is None:
             return [cache]
-        found = [each for each in self.caches.values() if each.memory.allocation is allocation]
-        return [each for each in found if each.holds or not each.freed]
+        return [
+            each
+            for each in self.caches.values()
+            if each.memory.allocation is allocation and (not each.freed or each.holds)
+        ]
 
     def free(self, cache: Cache) -> None:
         """Refuse its id from now on. It goes when its last key and transfer have ended."""
         if not cache.freed:
             cache.freed = True
+            if cache.transition is not None:
+                cache.transition.then(cache.hold(lambda _: None).drop)
             cache.when_unheld(lambda: self._runtime.spawn(lambda: self._remove(cache)))
 
     def _remove(self, cache: Cache) -> None:

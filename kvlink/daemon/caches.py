@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from kvlink.cache import layout as layouts
 from kvlink.cache import memory as memories
+from kvlink.cache.holds import Hold
 from kvlink.cache.manager import Cache
 from kvlink.cache.memory import Allocation, Memory
 from kvlink.cache.memory.host import Segment
@@ -107,7 +108,7 @@ def _require_unused(core: Core, caches: Sequence[Cache], advice: str) -> None:
     links = core.links.inbound.values()
     served = {id for link in links for each in link.transfers() for id in each.caches}
     for cache in caches:
-        if len(cache.holds) > len(core.keys.of(cache)) or cache.id in served:
+        if (cache.holds and len(cache.holds) > len(core.keys.of(cache))) or cache.id in served:
             raise BusyError(f"cache {cache.id} has transfers running: {advice} when they end")
 
 
@@ -137,13 +138,14 @@ class Sleep(_OffTheLock[None]):
         super().__init__(core, call.timeout_s)
         self._id, self._asleep = call.cache_id, call.asleep
         self._caches: list[Cache] = []
+        self._holds: list[Hold] = []  # on those that are freed, and wait only for their keys
         self._allocation: Allocation | None = None  # if it is given back, or taken back
 
     def begin(self) -> None:
         core, cache = self._core, self._core.caches.find(self._id)
         allocation = cache.memory.allocation
         sharers = core.caches.sharing(cache)
-        if any(each.in_transition for each in sharers):
+        if any(each.transition is not None for each in sharers):
             raise BusyError(f"cache {cache.id} is going to sleep or waking: try again after that")
         if allocation is None or not (cache.owner if self._asleep else allocation.given_back):
             allocation, sharers = None, [cache] if cache.asleep != self._asleep else []
@@ -154,13 +156,13 @@ class Sleep(_OffTheLock[None]):
                 allocation.require_returnable()
             _require_unused(core, sharers, "put it to sleep")
         self._allocation, self._caches = allocation, sharers
-        self._holds = [each.hold(lambda _: None) for each in sharers]
+        self._holds = [each.hold(lambda _: None) for each in sharers if each.freed]
         for each in sharers:
-            each.in_transition = each.asleep = True
+            each.transition, each.asleep = self.ended, True
             each.epoch += self._asleep
         if self._asleep and allocation is not None:
             allocation.given_back = True
-        keys = [key for each in sharers for key in core.keys.of(each)]
+        keys = [key for each in sharers if each.holds for key in core.keys.of(each)]
         self.pending += 1
         self.runtime.for_each(keys, core.keys.release, lambda: self.runtime.spawn(self._run))
 
@@ -180,6 +182,6 @@ class Sleep(_OffTheLock[None]):
         self.decide(None)
 
     def finish(self, error: KVLinkError | None) -> None:
-        for each, hold in zip(self._caches, self._holds if self._caches else (), strict=True):
-            each.in_transition = False
-            hold.drop()
+        for each in self._caches:
+            each.transition = None
+        self.runtime.for_each(self._holds, Hold.drop)

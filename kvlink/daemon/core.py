@@ -62,6 +62,7 @@ class Core:
         runtime.spawn(self._note_progress)
         if not self.operations and not self.entities.working:
             runtime.relax()
+        runtime.carry(len(self.keys.unended) + len(self.caches.caches) + len(self.operations))
         self.server.tick()
         self.links.tick()
 

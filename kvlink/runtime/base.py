@@ -1,6 +1,5 @@
 """What a daemon needs of its machine: a lock, a clock, threads and sockets."""
 
-import itertools
 import logging
 from abc import ABC, abstractmethod
 from collections import deque
@@ -69,6 +68,9 @@ class Runtime(ABC):
     def relax(self) -> None:  # noqa: B027
         """Called now and then while no transfer runs."""
 
+    def carry(self, count: int) -> None:  # noqa: B027
+        """Called now and then with the number of keys, caches and transfers."""
+
     @abstractmethod
     def watch(
         self,
@@ -95,14 +97,14 @@ class Runtime(ABC):
         self, items: Iterable[T], action: Callable[[T], object], then: Action = lambda: None
     ) -> None:
         """Call under the lock. A few items are done now, and the rest between others' turns."""
-        left = iter(list(items))
+        left = deque(items)  # each goes when it is done, since freeing them all at once takes long
 
         def batch() -> bool:
-            for item in (some := list(itertools.islice(left, self.batch))):
-                action(item)
-            if len(some) < self.batch:
+            for _ in range(min(self.batch, len(left))):
+                action(left.popleft())
+            if not left:
                 then()
-            return len(some) == self.batch
+            return bool(left)
 
         def rest(more: bool = True) -> None:
             while more:

@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from select import EPOLLIN, EPOLLONESHOT, EPOLLOUT, EPOLLRDHUP
 
-from kvlink.runtime import descriptors, sockets
+from kvlink.runtime import collector, descriptors, sockets
 from kvlink.runtime.base import Action, Lock, Runtime, Watchable
 from kvlink.runtime.channel import Channel
 from kvlink.runtime.gil import SwitchInterval
@@ -61,7 +61,7 @@ class Threads(Runtime):
                 ("kvlink-serve", self._take_event, lambda: os.eventfd_write(bell.fileno(), 1)),
                 ("kvlink-work", self._take_task, lambda: self._tasks.put(None)),
             ):
-                stack.callback((workers := Workers(name, take, log)).stop, wake, _JOIN_S)
+                stack.callback((workers := Workers(name, take, log, self.lock)).stop, wake, _JOIN_S)
                 workers.start()
             clock = threading.Thread(target=self._keep_time, name="kvlink-timers", daemon=True)
             clock.start()
@@ -88,6 +88,9 @@ class Threads(Runtime):
 
     def relax(self) -> None:
         self._interval.relax()
+
+    def carry(self, count: int) -> None:
+        collector.note(self, count, self.now())
 
     def _take_task(self, timeout_s: float) -> Task | None:
         try:
@@ -154,3 +157,4 @@ class Threads(Runtime):
         self._due.set()
         self._started.close()
         self._interval.restore()
+        self.carry(0)

@@ -16,11 +16,18 @@ class Workers:
     """Threads that each wait in `take` and run what it returns, with no hand-off.
 
     A thread that takes the last free place starts another, so a stalled peer delays nobody else.
-    `take` returns None when its timeout has passed.
+    First it waits its `turn` at the daemon's lock, since threads that only wait there will soon be
+    free again. `take` returns None when its timeout has passed.
     """
 
-    def __init__(self, name: str, take: Callable[[float], Task | None], log: logging.Logger):
-        self._name, self._take, self._log = name, take, log
+    def __init__(
+        self,
+        name: str,
+        take: Callable[[float], Task | None],
+        log: logging.Logger,
+        turn: contextlib.AbstractContextManager[object],
+    ) -> None:
+        self._name, self._take, self._log, self._turn = name, take, log, turn
         self._lock = threading.Lock()
         self._threads: set[threading.Thread] = set()
         self._free = 0
@@ -73,6 +80,9 @@ class Workers:
                 return False
             if (free := self._free) < _SPARE:
                 self._needed_at = time.monotonic()
+        if not free:
+            with self._turn:
+                free = self._free
         try:
             if not free:
                 self._grow()

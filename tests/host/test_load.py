@@ -2,13 +2,15 @@
 
 import collections
 import concurrent.futures as futures
+import gc
+import threading
 
 import pytest
 import torch
 
 import kvlink
 from tests.support import kv
-from tests.support.nodes import WAIT_S, links
+from tests.support.nodes import WAIT_S, links, until
 
 
 @pytest.mark.slow
@@ -65,3 +67,29 @@ def test_linking_pulling_and_unlinking_in_a_loop_never_fails(fleet, count):
         d.pull(link, kvlink.Region(src.id, [0]), dst.region([1])).result(WAIT_S)
         d.unlink(link)
     assert not d.status()["errors"] and dst.tensors[0].sum() == 4096
+
+
+def test_full_collections_are_put_off_only_while_there_are_many_keys(fleet):
+    usual, node = gc.get_threshold(), fleet.node()
+    region = kv.source(node).region([0])
+    for key in range(1100):
+        node.publish(str(key), region, ttl_s=600)
+    until(lambda: gc.get_threshold()[2] > 1 << 20, "full collections to be put off")
+    assert gc.get_threshold()[:2] == usual[:2]
+    node.abort(all=True)
+    until(lambda: gc.get_threshold() == usual, "the host's own thresholds")
+
+
+def test_a_burst_of_calls_starts_few_threads(fleet):
+    node, before = fleet.node(), threading.active_count()
+    cache = node.allocate(1, (2, 8), torch.uint8)
+    views = [node.register(cache.tensors) for _ in range(500)]
+    refused = [node.copy(cache.region([0]), cache.region([0])) for _ in range(2000)]
+    assert not futures.wait(refused, WAIT_S).not_done and views
+    most = [threading.active_count()]
+    closing = threading.Thread(target=node.close)  # which frees every cache at once
+    closing.start()
+    while closing.is_alive():
+        most.append(threading.active_count())
+        closing.join(0.001)
+    assert max(most) - before < 32
