@@ -30,12 +30,12 @@ def note(daemon: object, count: int, now: float) -> None:
 
 
 def _put_off(wanted: bool) -> None:
-    *young, full = gc.get_threshold()
+    young, older, full = gc.get_threshold()
     if wanted and full != _NEVER:
         _found[:] = [full]
-        gc.set_threshold(*young, _NEVER)
+        gc.set_threshold(young, older, _NEVER)
     elif not wanted and full == _NEVER and _found:
-        gc.set_threshold(*young, _found.pop())
+        gc.set_threshold(young, older, _found.pop())
 
 
 def _disown() -> None:
