@@ -38,6 +38,11 @@ def test_the_transport_contract_holds_in_both_homes(device):
     run_on(device, *(f"tests/transport/{suite}" for suite in suites))
 
 
+@pytest.mark.full
+def test_a_released_daemon_takes_and_gives_a_devices_kv():
+    run_on("npu", "tests/test_releases.py", "-k", "released_daemon and large")
+
+
 @pytest.mark.parametrize("device", ["meta", "cuda:99"])
 def test_a_device_that_is_not_here_is_refused(fleet, device):
     with pytest.raises(kvlink.InvalidRequestError, match=f"there is no device {device}"):

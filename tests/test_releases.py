@@ -42,11 +42,13 @@ def release(request, tmp_path_factory):
 @pytest.mark.parametrize("transport", ["tcp", "local"])
 @pytest.mark.parametrize("spec", [kv.PAGED, kv.LARGE], ids=["small", "large"])
 def test_a_released_daemon_serves_our_client_and_links_with_ours(
-    fleet, release, old_end, transport, spec
+    fleet, release, old_end, transport, spec, request
 ):
+    """With --device, our end's cache lies there."""
     old, new = fleet.connect(fleet.serve(under=release[1])), fleet.node("standalone")
     p, d = (old, new) if old_end == "p" else (new, old)
-    src, dst = kv.source(p, spec), kv.poisoned(d, spec)
+    on = {old: "cpu", new: request.config.getoption("--device")}
+    src, dst = kv.source(p, spec, device=on[p]), kv.poisoned(d, spec, device=on[d])
     first, second = range(6), range(6, 12)
     lease = p.publish("a", src.region(first), meta=b"token")
     pull = d.pull(d.link(p.address, transport=transport), "a", dst.region(second))
@@ -54,7 +56,7 @@ def test_a_released_daemon_serves_our_client_and_links_with_ours(
     expect = d.expect("b", dst.region(first))
     push = p.push(p.link(d.address, transport=transport), src.region(second), "b")
     assert push.result(WAIT_S).nbytes == expect.result(WAIT_S).nbytes
-    mapped = (transport, spec) == ("local", kv.LARGE)
+    mapped = (transport, spec) == ("local", kv.LARGE) and on[p] == "cpu"
     assert pull.result().paths == push.result().paths == ("mapped" if mapped else "socket",)
     dst.receives(src, [*first, *second], [*second, *first])
     dst.verify()
