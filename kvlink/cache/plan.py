@@ -27,6 +27,8 @@ class Move(NamedTuple):
     dst: Slice
     layer_bytes: int
     grain: int  # the tokens can be split at multiples of this
+    region: int = 0  # which of its transfer's, once that has taken it from the plan
+    bulk: bool = False  # it is one stripe of a large move
 
     @property
     def nbytes(self) -> int:
@@ -58,7 +60,7 @@ class Move(NamedTuple):
                 for s in (self.src, self.dst)
             )
             layer_bytes = self.layer_bytes // grains * (b - a)
-            moves.append(Move(self.peer, src, dst, layer_bytes, self.grain))
+            moves.append(self._replace(src=src, dst=dst, layer_bytes=layer_bytes))
         return moves
 
     def split_under(self, max_bytes: int) -> list["Move"]:

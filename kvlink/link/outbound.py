@@ -63,7 +63,7 @@ class _FirstChoice(ChooseJob):
             self.link.lose(error)
 
 
-def _new_queues() -> dict[Priority, Queue]:
+def _new_queues() -> dict[Priority, Queue[QueuedJob]]:
     return {name: Queue(single=name == "choice") for name in get_args(Priority)}
 
 
@@ -83,7 +83,7 @@ class Outbound(Link):
         self.watchers: dict[int, Action] = {}  # by transfer: to call when its key changes
         self._queues = _new_queues()
         self._idle: list[Entity] = []
-        self._busy: dict[Entity, Queue] = {}
+        self._busy: dict[Entity, Queue[QueuedJob]] = {}
         self._dialling = 0
         self._up_route: Route | None = None  # the last that came up
         self._said_bye = False
@@ -98,7 +98,7 @@ class Outbound(Link):
     def submit(self, job: QueuedJob) -> None:
         if self.state is State.Gone:
             raise LinkError(str(self.error))
-        self._queues[job.priority].add(job)
+        self._queues[job.priority].add(job, job.size)
         self.connect()
         self.runtime.lock.defer(self._dispatch)
 

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections import OrderedDict
-from typing import Literal
+from typing import Generic, Literal, TypeVar
 
 from kvlink.entity.job import Job
 from kvlink.runtime.channel import Channel
@@ -11,6 +11,8 @@ from kvlink.transport import Route
 
 # Each has its own queue and its own share of connections, so none waits behind another.
 Priority = Literal["control", "choice", "small", "bulk"]
+
+T = TypeVar("T")
 
 
 class QueuedJob(Job):
@@ -21,28 +23,28 @@ class QueuedJob(Job):
         """It has left its queue. Called under the lock."""
 
 
-class Queue:
+class Queue(Generic[T]):
     """Takes the oldest job and the shortest transfer's in turn, so that neither starves."""
 
     def __init__(self, single: bool = False) -> None:
         """`single`: its jobs run one at a time."""
         self._single = single
-        self.jobs: OrderedDict[QueuedJob, None] = OrderedDict()
+        self.jobs: OrderedDict[T, None] = OrderedDict()
         self.running = 0
-        self._by_size: list[tuple[int, int, QueuedJob]] = []  # some have left `jobs`
+        self._by_size: list[tuple[int, int, T]] = []  # some have left `jobs`
         self._order, self._oldest_next = itertools.count(), False
 
     def room(self, most: int) -> int:
         """How many of its jobs could start now, if `most` may run at once."""
         return min(len(self.jobs), (1 if self._single else most) - self.running)
 
-    def add(self, job: QueuedJob) -> None:
+    def add(self, job: T, size: int) -> None:
         if len(self._by_size) >= 2 * len(self.jobs):
             self._by_size = sorted(entry for entry in self._by_size if entry[2] in self.jobs)
         self.jobs[job] = None
-        heapq.heappush(self._by_size, (job.size, next(self._order), job))
+        heapq.heappush(self._by_size, (size, next(self._order), job))
 
-    def take(self) -> QueuedJob:
+    def take(self) -> T:
         self._oldest_next = not self._oldest_next
         job = next(iter(self.jobs)) if self._oldest_next else None
         while job is None or job not in self.jobs:
@@ -50,7 +52,7 @@ class Queue:
         self.remove(job)
         return job
 
-    def remove(self, job: QueuedJob) -> None:
+    def remove(self, job: T) -> None:
         self.jobs.pop(job, None)
         if not self.jobs:
             self._by_size.clear()  # a job keeps its transfer's caches

@@ -1,33 +1,30 @@
 """A copy within one daemon."""
 
+import functools
+
 from kvlink.cache import plan as plans
 from kvlink.cache.keys import Keys
 from kvlink.cache.manager import CacheManager
 from kvlink.cache.overlaps import require_apart
+from kvlink.cache.plan import Move
 from kvlink.errors import BusyError, KVLinkError, typed
-from kvlink.link.queue import Queue, QueuedJob
+from kvlink.link.queue import Queue
 from kvlink.link.table import LinkTable
-from kvlink.runtime.base import Runtime
-from kvlink.transfer.leg import Task
+from kvlink.runtime.base import Action, Runtime
 from kvlink.transfer.operation import Phase
 from kvlink.transfer.transfer import Transfer
 from kvlink.wire import control
-
-
-class _CopyJob(QueuedJob):
-    def __init__(self, copy: "Copy", task: Task, size: int) -> None:
-        self.copy, self.task, self.size = copy, task, size
 
 
 class Copier:
     """Runs the stripes of all copies, on a bounded number of threads."""
 
     def __init__(self, runtime: Runtime, threads: int) -> None:
-        self._runtime, self._threads, self._queue = runtime, threads, Queue()
+        self._runtime, self._threads, self._queue = runtime, threads, Queue[Action]()
         self.copies: set[Copy] = set()
 
-    def add(self, job: _CopyJob) -> None:
-        self._queue.add(job)
+    def add(self, stripe: Action, size: int) -> None:
+        self._queue.add(stripe, size)
         if self._queue.running < self._threads:
             self._queue.running += 1
             self._runtime.spawn(self._work)
@@ -38,20 +35,20 @@ class Copier:
                 if not self._queue.jobs:
                     self._queue.running -= 1
                     return
-                job = self._queue.take()
-            assert isinstance(job, _CopyJob)
-            job.copy.run(job.task)
+                stripe = self._queue.take()
+            stripe()
 
 
 class Copy(Transfer):
     kind = "copy"
+    call: control.Copy
 
     def __init__(
         self, links: LinkTable, caches: CacheManager, keys: Keys, call: control.Copy, copier: Copier
     ) -> None:
         super().__init__(links, caches, keys, call)
-        self.call, self._copier, self.account.transport = call, copier, "copy"
-        self._tasks: list[Task] = []
+        self._copier, self.account.transport = copier, "copy"
+        self._moves: list[Move] = []
         self._left = 0
 
     def begin(self) -> None:
@@ -65,34 +62,33 @@ class Copy(Transfer):
             source.check(plan.src_tokens, written=False)
             target.check(plan.dst_tokens, written=True)
             self.coverage.need(target.cache.layout, plan.dst_layers, plan.dst_tokens)
-            self._tasks += [Task(index, move) for move in plan.moves]
+            self._moves += [move._replace(region=index) for move in plan.moves]
             if index == 0:
                 self.count_tokens(target, plan.dst_tokens)
         self.coverage.seal()
         require_apart(
-            [(index, self.ours[index], move.dst) for index, move, _ in self._tasks],
-            [(index, self._sources[index], move.src) for index, move, _ in self._tasks],
+            [(move.region, self.ours[move.region], move.dst) for move in self._moves],
+            [(move.region, self._sources[move.region], move.src) for move in self._moves],
         )
         self.advance()
 
     def advance(self) -> None:
         if self.gate.layers is not None:
             return
-        tasks, self._tasks = self._tasks, []
-        size = sum(task.move.nbytes for task in tasks)
-        for index, move, _ in tasks:
-            ends = self._sources[index].cache.memory, self.ours[index].cache.memory
+        moves, self._moves = self._moves, []
+        size = sum(move.nbytes for move in moves)
+        for move in moves:
+            ends = self._sources[move.region].cache.memory, self.ours[move.region].cache.memory
             large = move.nbytes > self.settings.small_bytes
             for stripe in self.link_table.paths.stripes(move, *ends) if large else [move]:
                 self._left += 1
                 self.account.change(self.runtime.now(), queued=1)
-                self._copier.add(_CopyJob(self, Task(index, stripe), size))
+                self._copier.add(functools.partial(self._run, stripe), size)
         if not self._left:
             self.complete()
 
-    def run(self, task: Task) -> None:
+    def _run(self, move: Move) -> None:
         """Copy one stripe. Blocks."""
-        index, move, _ = task
         with self.runtime.lock:
             if self.phase is not Phase.running:
                 return
@@ -100,8 +96,8 @@ class Copy(Transfer):
             self.account.change(self.runtime.now(), queued=-1, moving=1)
         error = None
         try:
-            source, target = self._sources[index].runs(move.src), self.ours[index].runs(move.dst)
-            self.link_table.paths.copy(source, target, self._check)
+            source, target = self._sources[move.region], self.ours[move.region]
+            self.link_table.paths.copy(source.runs(move.src), target.runs(move.dst), self._check)
         except Exception as raised:
             error = typed(raised)
         with self.runtime.lock:
@@ -112,7 +108,7 @@ class Copy(Transfer):
             self.attempt(self._landed, move)
             self.review()
 
-    def _landed(self, move: plans.Move) -> None:
+    def _landed(self, move: Move) -> None:
         self._left -= 1
         self.account.landed(move.nbytes, "copy")
         self.coverage.land(move.dst)

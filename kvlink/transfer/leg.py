@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,15 +16,9 @@ from kvlink.runtime.channel import Channel
 from kvlink.transfer.operation import Operation, OperationJob
 from kvlink.transport import Route
 from kvlink.types import Region
-from kvlink.wire.peer import Describe, Described, Message, Slice, Stripe
+from kvlink.wire.peer import Describe, Described, Message, Stripe
 
 _REMEMBERED_LAYOUTS = 1024
-
-
-class Task(NamedTuple):
-    region: int  # its index in the transfer
-    move: Move
-    bulk: bool = False  # one stripe of a large move
 
 
 class Leg:
@@ -34,8 +28,8 @@ class Leg:
         self.transfer, self.account, self.link, self.question = transfer, account, link, question
         self.route: Route | None = None  # the life of the link that answered; no other will do
         self.described: Described | None = None
-        self.waiting: list[Task] = []  # for their layers to be ready
-        self.stripes: deque[Task] = deque()
+        self.waiting: list[Move] = []  # for their layers to be ready
+        self.stripes: deque[Move] = deque()
         self.running = self.total_bytes = self.landed_bytes = 0
         self.engaged = False  # the peer may be waiting for more of this transfer
         self._asking = self._stale = False  # stale: the key changed while we were asking
@@ -104,25 +98,27 @@ class Leg:
     def make_stripes(self, ready: set[int] | None, ours: Sequence[LocalRegion]) -> None:
         """Of the moves whose source layers are `ready`. None: all are."""
         assert self.route is not None and self.described is not None
-        tasks, self.waiting, self.engaged = self.waiting, [], True
-        for index, move, _ in tasks:
+        moves, self.waiting, self.engaged = self.waiting, [], True
+        for move in moves:
             if ready is not None:
                 now = [at for at, layer in enumerate(move.src.layers) if layer in ready]
                 later = [at for at, layer in enumerate(move.src.layers) if layer not in ready]
                 if later:
-                    self.waiting.append(Task(index, move.of_layers(later)))
+                    self.waiting.append(move.of_layers(later))
                 if not now:
                     continue
                 move = move.of_layers(now)
             if move.nbytes <= self.link.settings.small_bytes:
-                self.stripes.append(Task(index, move))
+                self.stripes.append(move)
                 continue
-            memory, theirs = ours[index].cache.memory, self.described.device(index)
-            stripes = self.route.stripes(move, memory, theirs, sending=self.question.write)
-            self.stripes += [Task(index, stripe, True) for stripe in stripes]
+            memory, theirs = ours[move.region].cache.memory, self.described.device(move.region)
+            move = move._replace(bulk=True)
+            self.stripes += self.route.stripes(move, memory, theirs, sending=self.question.write)
 
-    def stripe(self, index: int, theirs: Slice) -> Stripe:
+    def stripe(self, move: Move) -> Stripe:
+        """The peer's side of a move."""
         assert self.described is not None
+        index, theirs = move.region, move.dst if self.question.write else move.src
         asked, serial, left_s = self.question, self.described.serial, self.transfer.left_s()
         where = asked.regions[index], index, serial, asked.tags[index], theirs
         return Stripe(*where, asked.transfer, self.total_bytes, left_s, asked.traceparent)

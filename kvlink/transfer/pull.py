@@ -7,15 +7,13 @@ Any other asks each peer for a description, plans, and reads the plan's stripes 
 from collections.abc import Sequence
 
 from kvlink.cache import plan as plans
-from kvlink.cache.keys import Keys
-from kvlink.cache.manager import CacheManager
 from kvlink.cache.overlaps import require_apart
+from kvlink.cache.plan import Move
 from kvlink.cache.runs import Runs
 from kvlink.errors import DeadlineError, KVLinkError, LinkError, NotFoundError
 from kvlink.link.heartbeat import Word
-from kvlink.link.table import LinkTable
 from kvlink.runtime.channel import Channel
-from kvlink.transfer.leg import DescribeJob, Leg, Task
+from kvlink.transfer.leg import DescribeJob, Leg
 from kvlink.transfer.operation import OperationJob, Phase, Tell
 from kvlink.transfer.transfer import StripeJob, Transfer
 from kvlink.transport import Route
@@ -29,10 +27,7 @@ _MOST_FETCHED_REGIONS = 64  # the peer plans them under its lock
 
 class Pull(Transfer):
     kind = "pull"
-
-    def __init__(self, links: LinkTable, caches: CacheManager, keys: Keys, call: control.Pull):
-        super().__init__(links, caches, keys, call)
-        self.call, self.consume = call, call.consume
+    call: control.Pull
 
     def begin(self) -> None:
         self.ours = self.hold(self.call.targets)
@@ -55,8 +50,8 @@ class Pull(Transfer):
             if index == 0:
                 self.count_tokens(region, plan.dst_tokens)
         if len(self.ours) > 1:
-            tasks = [task for leg in self.legs for task in leg.waiting]
-            require_apart([(index, self.ours[index], move.dst) for index, move, _ in tasks])
+            moves = [move for leg in self.legs for move in leg.waiting]
+            require_apart([(move.region, self.ours[move.region], move.dst) for move in moves])
         self.coverage.seal()
         self.account.meta = next((said.meta for said in described if said.meta), b"")
         self.planned = True
@@ -67,12 +62,12 @@ class Pull(Transfer):
             return set()
         return None if leg.described.ready is None else set(leg.described.ready)
 
-    def stripe_job(self, leg: Leg, task: Task) -> StripeJob:
-        return ReadJob(leg, task)
+    def stripe_job(self, leg: Leg, move: Move) -> StripeJob:
+        return ReadJob(leg, move)
 
     def notice(self, serial: int) -> Consume | None:
         """What tells a source that our rank has all that it needs."""
-        if self.account.key is None or not self.consume:
+        if self.account.key is None or not self.call.consume:
             return None
         shards = [shard for region in self.ours if (shard := region.cache.layout.shard)]
         shard = max(shards, key=lambda s: s.tp_size * s.pp_size, default=None)
@@ -85,7 +80,7 @@ class Pull(Transfer):
         for leg in self.legs:
             if leg.linked and leg.described and (notice := self.notice(leg.described.serial)):
                 self.submit(ConsumeJob(self, leg, notice))
-        super().complete()
+        self.succeed()
 
     def broke(self, leg: Leg, error: KVLinkError) -> None:
         """A source cuts its readers off when their key ends. Ask whether that is what happened."""
@@ -134,9 +129,9 @@ class FetchJob(DescribeJob):
                 raise LinkError(f"{leg.link.address} sent KV that it says is not ready")
             leg.learn(header.described)
             pull.plan()
-            self._tasks, leg.waiting, leg.running = leg.waiting, [], 1
+            self._moves, leg.waiting, leg.running = leg.waiting, [], 1
             leg.account.change(pull.runtime.now(), moving=1)
-        return [pull.ours[index].runs(move.dst) for index, move, _ in self._tasks]
+        return [pull.ours[move.region].runs(move.dst) for move in self._moves]
 
     def done(self, reply: Message, path: str) -> None:
         pull, leg = self.operation, self.leg
@@ -144,12 +139,11 @@ class FetchJob(DescribeJob):
         if isinstance(reply, Described):
             super().done(reply, path)
             return
-        for task in self._tasks:
-            pull.landed(leg, task.move, path)
-        if pull.consume and leg.linked:
+        for move in self._moves:
+            pull.landed(leg, move, path)
+        if pull.call.consume and leg.linked:
             leg.link.say(Word.consumed, leg.question.transfer)
-        pull.consume = False
-        pull.complete()
+        pull.succeed()
 
     def failed(self, error: KVLinkError, *, broken: bool) -> None:
         self.leg.engaged = broken or self._fetched
@@ -162,12 +156,10 @@ class ReadJob(StripeJob):
     _runs: Sequence[Runs] = ()
 
     def request(self, route: Route, channel: Channel) -> Message:
-        index, move, bulk = self.task
-        return Read(self.leg.stripe(index, move.src), route.ours if bulk else ())
+        return Read(self.leg.stripe(self.move), route.ours if self.move.bulk else ())
 
     def runs(self, header: Message | None) -> Sequence[Runs]:
-        index, move, _ = self.task
-        self._runs = self._runs or [self.operation.ours[index].runs(move.dst)]
+        self._runs = self._runs or [self.operation.ours[self.move.region].runs(self.move.dst)]
         return self._runs
 
     def failed(self, error: KVLinkError, *, broken: bool) -> None:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from kvlink.cache import plan as plans
 from kvlink.cache.keys import Keys
 from kvlink.cache.manager import CacheManager
+from kvlink.cache.plan import Move
 from kvlink.cache.runs import Runs
 from kvlink.errors import BusyError, IncompatibleError, InvalidRequestError, KVLinkError, LinkError
 from kvlink.link.table import LinkTable
 from kvlink.runtime.channel import Channel
-from kvlink.transfer.leg import Leg, Task
+from kvlink.transfer.leg import Leg
 from kvlink.transfer.operation import Tell
 from kvlink.transfer.transfer import StripeJob, Transfer
 from kvlink.transport import Route
@@ -23,10 +24,11 @@ _HANG_UP_S = 1.25  # longer than a server outwaits our deadline
 
 class Push(Transfer):
     kind = "push"
+    call: control.Push
 
     def __init__(self, links: LinkTable, caches: CacheManager, keys: Keys, call: control.Push):
         super().__init__(links, caches, keys, call)
-        self.call, self.account.meta = call, call.meta
+        self.account.meta = call.meta
         self.tokens: dict[tuple[str, int], TokenRange] = {}  # at each peer, by region
         self.shares: dict[str, list[Claim]] = {}
         self.fenced = False
@@ -81,8 +83,8 @@ class Push(Transfer):
         self.coverage.seal()
         self.planned = True
 
-    def stripe_job(self, leg: Leg, task: Task) -> StripeJob:
-        return WriteJob(leg, task)
+    def stripe_job(self, leg: Leg, move: Move) -> StripeJob:
+        return WriteJob(leg, move)
 
     def patience_s(self) -> float:
         """What is left of the wait for a peer to stop writing.
@@ -132,14 +134,14 @@ class WriteJob(StripeJob):
     expects, pushes = Landed, True
 
     def runs(self, header: Message | None) -> Sequence[Runs]:
-        return [self.operation.ours[self.task.region].runs(self.task.move.src)]
+        return [self.operation.ours[self.move.region].runs(self.move.src)]
 
     def paths(self, route: Route) -> Sequence[str]:
-        return route.theirs if self.task.bulk else ()
+        return route.theirs if self.move.bulk else ()
 
     def header(self, data: Data) -> Message:
-        push, leg, (index, move, _) = self.operation, self.leg, self.task
-        stripe = leg.stripe(index, move.dst)
+        push, leg, move, index = self.operation, self.leg, self.move, self.move.region
+        stripe = leg.stripe(move)
         tokens = push.tokens[leg.link.address, index] if stripe.region.tokens is None else None
         told = leg.landed_bytes or move.nbytes == leg.total_bytes
         claims = () if told else push.shares[leg.link.address]

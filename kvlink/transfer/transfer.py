@@ -13,7 +13,7 @@ from kvlink.cache.region import LocalRegion, block_table, by_id, check_blocks
 from kvlink.errors import BusyError, InvalidRequestError, KVLinkError
 from kvlink.link.table import LinkTable
 from kvlink.runtime.channel import Channel
-from kvlink.transfer.leg import DescribeJob, Leg, LegJob, Task
+from kvlink.transfer.leg import DescribeJob, Leg, LegJob
 from kvlink.transfer.operation import Operation, Phase
 from kvlink.transport import Route
 from kvlink.types import MAX_BLOCKS, Region, TokenRange, TransferResult
@@ -29,21 +29,20 @@ class Transfer(Operation[TransferResult]):
     ) -> None:
         super().__init__(links.runtime, call.timeout_s)
         self.link_table, self.settings, self.caches, self.keys = links, links.settings, caches, keys
-        self.what = f"the {self.kind}"
+        self.call, self.what = call, f"the {self.kind}"
         self.account = Account(self.kind, self.started, traceparent=call.traceparent)
         self.gate, self.coverage = Gate(shut=call.gated), Coverage()
         self.ours: list[LocalRegion] = []
         self.legs: list[Leg] = []
         self.planned = False
         self._holds: list[Hold] = []
-        self._counts = len(call.sources), len(call.targets)
 
     def hold(self, regions: Sequence[Region]) -> list[LocalRegion]:
-        if not regions or self._counts[0] != self._counts[1]:
+        sources, targets = len(self.call.sources), len(self.call.targets)
+        if not sources == targets > 0:
             raise InvalidRequestError(
-                "regions pair by position, but there are {} sources and {} destinations".format(
-                    *self._counts
-                )
+                f"regions pair by position, but there are {sources} sources "
+                f"and {targets} destinations"
             )
         found = [by_id(self.caches, region) for region in regions]
         self._holds += [region.cache.hold(self.fail) for region in found]
@@ -116,7 +115,7 @@ class Transfer(Operation[TransferResult]):
         """The source's layers that may move now. None: all."""
         return self.gate.layers
 
-    def stripe_job(self, leg: Leg, task: Task) -> "StripeJob":
+    def stripe_job(self, leg: Leg, move: Move) -> "StripeJob":
         raise NotImplementedError
 
     def assign(self, leg: Leg, index: int, move: Move) -> None:
@@ -128,7 +127,7 @@ class Transfer(Operation[TransferResult]):
                 theirs = self.keys.region(self.keys.get(key), index, named)
             source, target = (ours, theirs) if leg.question.write else (theirs, ours)
             require_apart([(index, target, move.dst)], [(index, source, move.src)])
-        leg.waiting.append(Task(index, move))
+        leg.waiting.append(move._replace(region=index))
         leg.total_bytes += move.nbytes
 
     def check_theirs(self, leg: Leg, index: int, tokens: TokenRange) -> None:
@@ -150,6 +149,9 @@ class Transfer(Operation[TransferResult]):
 
     def complete(self) -> None:
         """Everything has landed."""
+        self.succeed()
+
+    def succeed(self) -> None:
         self._close_account()
         self.decide(self.account.result())
 
@@ -164,7 +166,7 @@ class Transfer(Operation[TransferResult]):
                 self.fail(error)
 
     def waiting_for(self) -> str:
-        layers = {at for leg in self.legs for task in leg.waiting for at in task.move.src.layers}
+        layers = {at for leg in self.legs for move in leg.waiting for at in move.src.layers}
         if layers and not any(leg.running for leg in self.legs):
             return f"layers {sorted(layers)!s:.200} never became ready"
         for leg in self.legs:
@@ -197,10 +199,10 @@ class Transfer(Operation[TransferResult]):
 class StripeJob(LegJob):
     operation: Transfer
 
-    def __init__(self, leg: Leg, task: Task) -> None:
+    def __init__(self, leg: Leg, move: Move) -> None:
         super().__init__(leg)
-        self.task, self.size = task, leg.total_bytes
-        self.priority = "bulk" if task.bulk else "small"
+        self.move, self.size = move, leg.total_bytes
+        self.priority = "bulk" if move.bulk else "small"
         leg.running += 1
 
     def started(self, route: Route, channel: Channel) -> None:
@@ -210,5 +212,5 @@ class StripeJob(LegJob):
     def done(self, reply: Message, path: str) -> None:
         self.leg.running -= 1
         self.leg.account.change(self.link.runtime.now(), moving=-1)
-        self.operation.landed(self.leg, self.task.move, path)
+        self.operation.landed(self.leg, self.move, path)
         self.operation.advance()
