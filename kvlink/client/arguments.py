@@ -65,7 +65,7 @@ def peer(value: Link | str) -> control.PeerRef:
     raise InvalidRequestError(f"a peer is a link or an address, not {value!r:.80}")
 
 
-def peers(value: Peers) -> control.Peers:
+def peers(value: Peers) -> control.PeerRefs:
     if isinstance(value, (str, Link)) or not isinstance(value, Sequence):
         return (peer(value),)
     return tuple(map(peer, value))

@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from kvlink import settings
 from kvlink.cache import layout as layouts
@@ -27,8 +27,6 @@ if TYPE_CHECKING:
     import torch
 
     from kvlink.client.tensors import Entry
-
-L = TypeVar("L", Lease, Transfer)
 
 _ALLOCATE_S = 600.0
 _MAX_KEYS = 1 << 20
@@ -218,15 +216,11 @@ class Client:
         regions, ttl_s = arguments.regions(region), arguments.seconds("ttl_s", ttl_s)
         meta = arguments.data("meta", meta)
         trace = arguments.traceparent(traceparent)
-        return self._begin(
-            Lease(self._daemon, self._readiness),
-            lambda gated: control.Publish(
-                _key(key), regions, ttl_s, bool(keep), meta, gated, trace
-            ),
-            regions,
-            ready=ready,
-            layered=layered,
+        lease = Lease(
+            self._daemon, self._readiness, self._caches, regions, ready=ready, layered=layered
         )
+        call = control.Publish(_key(key), regions, ttl_s, bool(keep), meta, lease._gated, trace)
+        return lease._start(call)
 
     def pull(
         self,
@@ -247,13 +241,11 @@ class Client:
         targets = arguments.regions(into)
         sources = arguments.regions(source, len(targets))
         trace = arguments.traceparent(traceparent)
-        return self._begin(
-            Transfer(self._daemon, self._readiness),
-            lambda gated: control.Pull(
-                refs, sources, targets, timeout_s, bool(consume), gated, trace, bool(wait)
-            ),
-            targets,
+        pull = self._transfer(targets)
+        call = control.Pull(
+            refs, sources, targets, timeout_s, bool(consume), pull._gated, trace, bool(wait)
         )
+        return pull._start(call)
 
     def push(
         self,
@@ -272,12 +264,9 @@ class Client:
         sources, meta = arguments.regions(region), arguments.data("meta", meta)
         targets = arguments.regions(to, len(sources))
         trace = arguments.traceparent(traceparent)
-        return self._begin(
-            Transfer(self._daemon, self._readiness),
-            lambda gated: control.Push(refs, sources, targets, timeout_s, meta, gated, trace),
-            sources,
-            ready=ready,
-            layered=layered,
+        push = self._transfer(sources, ready=ready, layered=layered)
+        return push._start(
+            control.Push(refs, sources, targets, timeout_s, meta, push._gated, trace)
         )
 
     def expect(
@@ -286,11 +275,8 @@ class Client:
         """The receiver's side of pushes to `key`. It ends when they cover `region`."""
         regions, timeout_s = arguments.regions(region), arguments.seconds("timeout_s", timeout_s)
         trace = arguments.traceparent(traceparent)
-        return self._begin(
-            Transfer(self._daemon, self._readiness),
-            lambda gated: control.Expect(_key(key), regions, timeout_s, gated, trace),
-            regions,
-        )
+        expect = self._transfer(regions)
+        return expect._start(control.Expect(_key(key), regions, timeout_s, expect._gated, trace))
 
     def copy(
         self,
@@ -304,12 +290,8 @@ class Client:
         sources, targets = arguments.regions(region), arguments.regions(into)
         timeout_s = arguments.seconds("timeout_s", timeout_s)
         trace = arguments.traceparent(traceparent)
-        return self._begin(
-            Transfer(self._daemon, self._readiness),
-            lambda gated: control.Copy(sources, targets, timeout_s, gated, trace),
-            targets,
-            also=sources,
-        )
+        copy = self._transfer(targets, also=sources)
+        return copy._start(control.Copy(sources, targets, timeout_s, copy._gated, trace))
 
     def renew(self, key: str, peers: Peers | None = None, *, timeout_s: float = 10) -> Handle[None]:
         """Start a key's time again, here or at `peers`."""
@@ -376,40 +358,8 @@ class Client:
         call = kind(_key(key), refs, arguments.seconds("timeout_s", timeout_s))
         return self._daemon.start(call)
 
-    def _begin(
-        self,
-        handle: L,
-        make: Callable[[bool], control.Call[Any]],
-        ours: control.Regions,
-        *,
-        also: control.Regions = (),
-        ready: DeviceEvent | None = None,
-        layered: bool = False,
-    ) -> L:
-        """Submit a call that is gated until the engine's devices are done with our regions."""
-        for region in ours + also:
-            info = self._caches.get(region.target)  # type: ignore[arg-type]
-            if info and info.device != "cpu" and info.device not in handle._devices:
-                handle._devices += (info.device,)
-            handle._regions.append((region, info))
-        del handle._regions[len(ours) :]
-        handle._layered = bool(layered)
-        marked = () if layered else handle._devices
-        events = self._readiness.events(marked, ready) if marked or ready is not None else []
-        call = make(bool(layered or events))
-        try:
-            if isinstance(handle, Lease):
-                self._daemon.acknowledged(handle._id, call, handle)
-            else:
-                self._daemon.submit(handle._id, call, handle)
-            if layered:
-                handle._before = events
-            elif events:
-                handle._open(None, events)
-            return handle
-        except BaseException:  # the caller gets no handle, and could not stop it
-            handle.cancel()
-            raise
+    def _transfer(self, ours: control.Regions, **options: Any) -> Transfer:
+        return Transfer(self._daemon, self._readiness, self._caches, ours, **options)
 
 
 def _key(key: str) -> str:

@@ -1,28 +1,48 @@
 """The handles of transfers and leases, which also speak of single layers."""
 
 import contextlib
-from collections.abc import Iterable
-from typing import TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, TypeVar
 
 from kvlink.client.cache import CacheInfo
 from kvlink.client.connection import Connection
 from kvlink.client.handle import Handle
 from kvlink.client.readiness import DeviceEvent, Readiness
 from kvlink.errors import InvalidRequestError, KVLinkError
-from kvlink.types import Region, TransferResult, whole_number
+from kvlink.types import TransferResult, whole_number
 from kvlink.wire import control
 
 T = TypeVar("T")
 
 
 class _Layered(Handle[T]):
-    def __init__(self, daemon: Connection, readiness: Readiness) -> None:
+    def __init__(
+        self, daemon: Connection, readiness: Readiness, caches: Mapping[Any, CacheInfo],
+        ours: control.Regions, *, also: control.Regions = (), ready: DeviceEvent | None = None,
+        layered: bool = False,
+    ) -> None:  # fmt: skip
+        """Its layers are those of the regions `ours`. A copy `also` uses its sources."""
         self._daemon, self._readiness, self._id = daemon, readiness, daemon.new_id()
         super().__init__(daemon.canceller(self._id))
-        self._regions: list[tuple[Region, CacheInfo | None]] = []  # our own
-        self._layered = False
-        self._devices: tuple[str, ...] = ()
-        self._before: list[DeviceEvent] = []
+        self._regions = [(region, caches.get(region.target)) for region in ours]
+        used = (caches.get(region.target) for region in ours + also)
+        self._devices = {info.device for info in used if info and info.device != "cpu"}
+        self._layered = bool(layered)
+        self._before = readiness.events(() if layered else self._devices, ready)
+        # Whether its call must wait until the engine's devices are done with our regions.
+        self._gated = bool(layered or self._before)
+
+    def _start(self, call: control.Call[T]) -> Self:
+        submit = self._daemon.acknowledged if isinstance(self, Lease) else self._daemon.submit
+        try:
+            submit(self._id, call, self)
+            if self._before and not self._layered:
+                self._open(None, self._before)
+                self._before = []  # an event is polled for as long as it is kept
+            return self
+        except BaseException:  # the caller gets no handle, and could not stop it
+            self.cancel()
+            raise
 
     def layer_ready(self, layer: int, ready: DeviceEvent | None = None) -> None:
         """Let a layer be read, once the device event `ready` has passed. Needs `layered=True`."""

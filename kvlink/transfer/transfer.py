@@ -49,7 +49,7 @@ class Transfer(Operation[TransferResult]):
         return found
 
     def connect(
-        self, peers: control.Peers, theirs: Sequence[Region], *, write: bool, wait: bool = False
+        self, peers: control.PeerRefs, theirs: Sequence[Region], *, write: bool, wait: bool = False
     ) -> None:
         """Make a leg for each peer."""
         name = theirs[0].target

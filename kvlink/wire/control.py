@@ -32,7 +32,7 @@ class PeerRef(msgspec.Struct, frozen=True, array_like=True):
     on_demand: bool
 
 
-Peers = tuple[PeerRef, ...]
+PeerRefs = tuple[PeerRef, ...]
 
 
 class Attached(msgspec.Struct, frozen=True, tag="attached"):
@@ -175,7 +175,7 @@ class Expect(Call[TransferResult], frozen=True):
 
 
 class Pull(Call[TransferResult], frozen=True):
-    peers: Peers
+    peers: PeerRefs
     sources: Regions
     targets: Regions
     timeout_s: Seconds
@@ -186,7 +186,7 @@ class Pull(Call[TransferResult], frozen=True):
 
 
 class Push(Call[TransferResult], frozen=True):
-    peers: Peers
+    peers: PeerRefs
     sources: Regions
     targets: Regions
     timeout_s: Seconds
@@ -205,13 +205,13 @@ class Copy(Call[TransferResult], frozen=True):
 
 class Renew(Call[None], frozen=True):
     key: str
-    peers: Peers | None
+    peers: PeerRefs | None
     timeout_s: Seconds
 
 
 class Release(Call[None], frozen=True):
     key: str
-    peers: Peers | None
+    peers: PeerRefs | None
     timeout_s: Seconds
 
 
