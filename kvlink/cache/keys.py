@@ -220,7 +220,7 @@ class Keys:
 
     def changed(self, key: Key) -> None:
         """Its gate has opened further, or more has landed."""
-        if isinstance(key, Expect) and key.coverage.complete and key.gate.layers is None:
+        if isinstance(key, Expect) and key.coverage.complete and key.gate.is_open:
             self.close(key, "landed", revoke=False)
         for tell, timer in self._watchers.pop(key.name, {}).values():
             self._timers.cancel(timer)

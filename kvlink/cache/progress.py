@@ -113,6 +113,10 @@ class Gate:
     def __init__(self, *, shut: bool) -> None:
         self.layers: set[int] | None = set() if shut else None  # None: all of them
 
+    @property
+    def is_open(self) -> bool:
+        return self.layers is None
+
     def open(self, layers: Iterable[int] | None) -> None:
         if layers is None:
             self.layers = None

@@ -113,7 +113,6 @@ class Client:
         uuid = devices.accelerator(device).uuid if export and device != "cpu" else ""
         call = control.Allocate(layout, arguments.tag(tag), device, export, uuid)
         allocated = self._daemon.call(call, _ALLOCATE_S)
-        cache = Cache(self._daemon, allocated.cache_id, [], tag, self._caches)
         try:
             whole: Mapped | torch.Tensor
             if allocated.exported is not None:
@@ -122,10 +121,11 @@ class Client:
                 whole = devices.adopt(allocated.memory.whole)
             else:
                 whole = _mapping(allocated.memory)
-            cache.tensors = tensors.over(whole, layout, dtype)
+            entries = tensors.over(whole, layout, dtype)
         except BaseException:
-            cache.free()
+            self._daemon.start(control.Free(allocated.cache_id))
             raise
+        cache = Cache(self._daemon, allocated.cache_id, entries, tag, self._caches)
         self._caches[cache.id] = info = CacheInfo(layout, device, whole)
         self._allocated.add(cache.id)
         weakref.finalize(info, self._allocated.discard, cache.id)

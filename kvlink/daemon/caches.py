@@ -1,7 +1,6 @@
 """A client's calls about caches. The memory itself changes hands off the lock."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 from kvlink.cache import layout as layouts
 from kvlink.cache import memory as memories
@@ -10,42 +9,14 @@ from kvlink.cache.manager import Cache
 from kvlink.cache.memory import Allocation, Memory
 from kvlink.cache.memory.host import Segment
 from kvlink.daemon.core import Core
-from kvlink.errors import BusyError, InvalidRequestError, KVLinkError, typed
+from kvlink.errors import BusyError, InvalidRequestError, KVLinkError
 from kvlink.transfer.operation import Operation
 from kvlink.wire import control
-
-R = TypeVar("R")
 
 _ADD_S = 600.0
 
 
-class _OffTheLock(Operation[R]):
-    def __init__(self, core: Core, timeout_s: float) -> None:
-        super().__init__(core.runtime, timeout_s)
-        self._core = core
-
-    def _spawn(self) -> None:
-        self.pending += 1
-        self.runtime.spawn(self._run)
-
-    def _run(self) -> None:
-        error = None
-        try:
-            self._work()
-        except Exception as raised:
-            error = typed(raised)
-        with self.runtime.lock:
-            self.pending -= 1
-            if error is not None:
-                self.decide(error)
-            self.attempt(self.advance)
-            self.review()
-
-    def _work(self) -> None:
-        raise NotImplementedError
-
-
-class AddCache(_OffTheLock[control.Allocated]):
+class AddCache(Operation[control.Allocated]):
     def __init__(
         self,
         core: Core,
@@ -53,14 +24,15 @@ class AddCache(_OffTheLock[control.Allocated]):
         owned: dict[int, Cache],
     ) -> None:
         """`owned` has the caches of the client that asks."""
-        super().__init__(core, _ADD_S)
-        self._call, self._owned, self._id = call, owned, core.caches.new_id()
+        super().__init__(core.runtime, _ADD_S)
+        self._core, self._call, self._owned, self._id = core, call, owned, core.caches.new_id()
         self._memory: Memory | None = call.memory if isinstance(call, control.Register) else None
 
     def begin(self) -> None:
         if isinstance(self._call, control.Alias):
             self._memory = _view(self._core.caches.get(self._call.cache_id), self._call)
-        self._spawn()
+        self.pending += 1
+        self.runtime.spawn(lambda: self.off_the_lock(self._work, self.advance))
 
     def _work(self) -> None:
         call = self._call
@@ -128,15 +100,15 @@ class SetTag(Operation[None]):
         self.runtime.for_each(ended, keys.release, lambda: self.decide(None))
 
 
-class Sleep(_OffTheLock[None]):
+class Sleep(Operation[None]):
     """Puts a cache to sleep, or wakes it. An allocation takes its views with it.
 
     Registered tensors keep their memory.
     """
 
     def __init__(self, core: Core, call: control.Sleep) -> None:
-        super().__init__(core, call.timeout_s)
-        self._id, self._asleep = call.cache_id, call.asleep
+        super().__init__(core.runtime, call.timeout_s)
+        self._core, self._id, self._asleep = core, call.cache_id, call.asleep
         self._caches: list[Cache] = []
         self._holds: list[Hold] = []  # on those that are freed, and wait only for their keys
         self._allocation: Allocation | None = None  # if it is given back, or taken back
@@ -164,7 +136,10 @@ class Sleep(_OffTheLock[None]):
             allocation.given_back = True
         keys = [key for each in sharers if each.holds for key in core.keys.of(each)]
         self.pending += 1
-        self.runtime.for_each(keys, core.keys.release, lambda: self.runtime.spawn(self._run))
+        self.runtime.for_each(keys, core.keys.release, self._spawn)
+
+    def _spawn(self) -> None:
+        self.runtime.spawn(lambda: self.off_the_lock(self._work, self.advance))
 
     def _work(self) -> None:
         if not self._asleep and self._allocation is not None:

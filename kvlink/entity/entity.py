@@ -138,10 +138,11 @@ class Asker(Entity):
     table = ASKER
 
     def __init__(
-        self, id: int, runtime: Runtime, channel: Channel, limit: int, owner: Owner, route: Route
-    ) -> None:
+        self, id: int, runtime: Runtime, channel: Channel, limit: int, owner: Owner, route: Route,
+        *, first: bool,
+    ) -> None:  # fmt: skip
         super().__init__(id, runtime, channel, State.Init, limit)
-        self.owner, self.route = owner, route
+        self.owner, self.route, self.first = owner, route, first
 
     def pushes(self) -> bool:
         return self.job is not None and self.job.pushes

@@ -88,8 +88,8 @@ class EntityTable:
     def dialled(self, channel: Channel, owner: Owner, route: Route, *, first: bool) -> Asker:
         """The caller runs it through its handshake."""
         limit = self.settings.max_message_bytes
-        entity = Asker(self.new_id(), self.runtime, channel, limit, owner, route)
-        entity.first, self.working[entity] = first, None
+        entity = Asker(self.new_id(), self.runtime, channel, limit, owner, route, first=first)
+        self.working[entity] = None
         self.limit(entity)
         return entity
 

@@ -63,7 +63,7 @@ class Requests:
         key = self.keys.find(name)
         if key is None and (request.write or (request.wait and not request.serial)):
             self.admission.require_open()  # it waits for work that we have not taken yet
-        elif not (request.write and isinstance(key, Expect) and key.gate.layers is not None):
+        elif not (request.write and isinstance(key, Expect) and not key.gate.is_open):
             key, regions = self.look_up(name, request)
             described = description(key, regions)
             if described.ready is not None:

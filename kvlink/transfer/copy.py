@@ -7,7 +7,7 @@ from kvlink.cache.keys import Keys
 from kvlink.cache.manager import CacheManager
 from kvlink.cache.overlaps import require_apart
 from kvlink.cache.plan import Move
-from kvlink.errors import BusyError, KVLinkError, typed
+from kvlink.errors import BusyError, KVLinkError
 from kvlink.link.queue import Queue
 from kvlink.link.table import LinkTable
 from kvlink.runtime.base import Action, Runtime
@@ -73,7 +73,7 @@ class Copy(Transfer):
         self.advance()
 
     def advance(self) -> None:
-        if self.gate.layers is not None:
+        if not self.gate.is_open:
             return
         moves, self._moves = self._moves, []
         size = sum(move.nbytes for move in moves)
@@ -94,21 +94,14 @@ class Copy(Transfer):
                 return
             self.pending += 1
             self.account.change(self.runtime.now(), queued=-1, moving=1)
-        error = None
-        try:
-            source, target = self._sources[move.region], self.ours[move.region]
-            self.link_table.paths.copy(source.runs(move.src), target.runs(move.dst), self._check)
-        except Exception as raised:
-            error = typed(raised)
-        with self.runtime.lock:
-            self.pending -= 1
-            self.account.change(self.runtime.now(), moving=-1)
-            if error is not None:
-                self.fail(error)
-            self.attempt(self._landed, move)
-            self.review()
+        self.off_the_lock(lambda: self._copy(move), lambda: self._landed(move))
+
+    def _copy(self, move: Move) -> None:
+        source, target = self._sources[move.region], self.ours[move.region]
+        self.link_table.paths.copy(source.runs(move.src), target.runs(move.dst), self._check)
 
     def _landed(self, move: Move) -> None:
+        self.account.change(self.runtime.now(), moving=-1)
         self._left -= 1
         self.account.landed(move.nbytes, "copy")
         self.coverage.land(move.dst)

@@ -11,7 +11,7 @@ from kvlink.errors import BusyError, DeadlineError, KVLinkError, typed
 from kvlink.link.outbound import Outbound
 from kvlink.link.queue import QueuedJob
 from kvlink.link.table import LinkTable
-from kvlink.runtime.base import Runtime, Signal
+from kvlink.runtime.base import Action, Runtime, Signal
 from kvlink.runtime.channel import Channel
 from kvlink.transport import Route
 from kvlink.wire.control import PeerRef
@@ -54,6 +54,20 @@ class Operation(Generic[R]):
                 step(*arguments)
         except Exception as error:
             self.fail(typed(error))
+
+    def off_the_lock(self, work: Action, then: Action) -> None:
+        """Do work that `pending` already counts, and take the step that follows it. Blocks."""
+        error = None
+        try:
+            work()
+        except Exception as raised:
+            error = typed(raised)
+        with self.runtime.lock:
+            self.pending -= 1
+            if error is not None:
+                self.fail(error)
+            self.attempt(then)
+            self.review()
 
     def use(self, link: Outbound) -> None:
         self.links.append(link)

@@ -33,7 +33,7 @@ class Pull(Transfer):
         self.ours = self.hold(self.call.targets)
         self.connect(self.call.peers, self.call.sources, write=False, wait=self.call.wait)
         alone = len(self.legs) == 1 and len(self.ours) <= _MOST_FETCHED_REGIONS
-        if alone and self.account.key is not None and self.gate.layers is None:
+        if alone and self.account.key is not None and self.gate.is_open:
             self.legs[0].ask(FetchJob(self.legs[0]))
         else:
             self.describe()
@@ -58,7 +58,7 @@ class Pull(Transfer):
 
     def ready(self, leg: Leg) -> set[int] | None:
         assert leg.described is not None
-        if self.gate.layers is not None:  # our own device is still using the destination
+        if not self.gate.is_open:  # our own device is still using the destination
             return set()
         return None if leg.described.ready is None else set(leg.described.ready)
 
