@@ -17,12 +17,12 @@ pytest.register_assert_rewrite("tests.support")
 
 from kvlink.settings import FABRICS  # noqa: E402
 from tests.support.devices import provide  # noqa: E402
-from tests.support.nodes import HOMES, Daemons, Fleet, Pair, links, until  # noqa: E402
+from tests.support.nodes import MODES, Daemons, Fleet, Pair, links, until  # noqa: E402
 
 # With small_bytes=0 even a tiny transfer takes the path of a large one.
 LARGE = {"small_bytes": 0, "stripes": 3}
 WAYS = {"tcp": ("tcp", LARGE), "local": ("local", LARGE), "small": ("local", {})}
-# Of the six cases of `any_pair`, the quick tests take each way once, and each home.
+# Of the six cases of `any_pair`, the quick tests take each way once, and each mode.
 QUICK_PAIRS = {("embedded", "tcp"), ("standalone", "local"), ("embedded", "small")}
 SLOW_TESTS = {"test_an_invariant_broken_on_purpose_is_caught"}
 
@@ -56,7 +56,7 @@ def pytest_collection_modifyitems(config, items):
     plain = config.getoption("--device") == "cpu" and not config.getoption("--fabric")
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        pair = params.get("home"), params.get("any_pair")
+        pair = params.get("mode"), params.get("any_pair")
         other_pair = plain and all(pair) and pair not in QUICK_PAIRS
         if other_pair or item.get_closest_marker("full") or item.originalname in SLOW_TESTS:
             item.add_marker(pytest.mark.slow)
@@ -83,12 +83,12 @@ def fleet(caplog):
 
 @pytest.fixture
 def watched(fleet):
-    """Makes a node in either home that publishes events."""
+    """Makes a node in either mode that publishes events."""
 
-    def watched(home="embedded", **settings):
-        if home == "embedded":
+    def watched(mode="embedded", **settings):
+        if mode == "embedded":
             settings = {"control": f"ipc://{fleet.folder()}/control"} | settings
-        return fleet.node(home, **settings)
+        return fleet.node(mode, **settings)
 
     return watched
 
@@ -99,8 +99,8 @@ def daemons():
         yield daemons
 
 
-@pytest.fixture(params=HOMES)
-def home(request):
+@pytest.fixture(params=MODES)
+def mode(request):
     return request.param
 
 
@@ -110,8 +110,8 @@ def verb(request):
 
 
 @pytest.fixture
-def make_pair(fleet, daemons, home, device, request):
-    """Makes a pair in `home`. Standalone daemons are shared, but clients and links are new."""
+def make_pair(fleet, daemons, mode, device, request):
+    """Makes a pair in `mode`. Standalone daemons are shared, but clients and links are new."""
     pairs = []
 
     def make(way="tcp", **more):
@@ -119,7 +119,7 @@ def make_pair(fleet, daemons, home, device, request):
         if device != "cpu":  # chunks of 1 MiB, so that a large transfer has several
             settings = settings | {"max_staging_bytes": 32 << 20}
         ends = [settings | more | {"name": role[0], "role": role} for role in ("prefill", "decode")]
-        served = [daemons.get(**end) for end in ends if home == "standalone"]
+        served = [daemons.get(**end) for end in ends if mode == "standalone"]
         p, d = map(fleet.connect, served) if served else (fleet.node(**end) for end in ends)
         path = "socket" if way != "local" else "mapped" if served else "readv"
         if way == "local" and device != "cpu":
@@ -156,11 +156,11 @@ def _reset(shared, fleet):
 
 @pytest.fixture(params=WAYS)
 def any_pair(request, make_pair):
-    """Every home, on every data path."""
+    """Every mode, on every data path."""
     return make_pair(request.param)
 
 
 @pytest.fixture
 def pair(make_pair):
-    """Every home, over tcp."""
+    """Every mode, over tcp."""
     return make_pair()

@@ -33,7 +33,7 @@ def test_the_device_paths_hold_in_the_engines_process_on_a_gpu():
 @pytest.mark.full
 @pytest.mark.timeout(2400)
 @pytest.mark.parametrize("device", ["cuda", "npu"])
-def test_the_transport_contract_holds_in_both_homes(device):
+def test_the_transport_contract_holds_in_both_modes(device):
     suites = ("on_device", "test_contract.py", "test_interruptions.py")
     run_on(device, *(f"tests/transport/{suite}" for suite in suites))
 
@@ -49,7 +49,7 @@ def test_a_device_that_is_not_here_is_refused(fleet, device):
         fleet.node().allocate(1, (4, 4), torch.half, device=device)
 
 
-@pytest.mark.parametrize("home", ["standalone"])
+@pytest.mark.parametrize("mode", ["standalone"])
 def test_a_daemon_that_moves_only_host_memory_does_not_load_torch(make_pair):
     pair = make_pair()
     src, dst = pair.source(PAGED.but(dim=4)), pair.poisoned(PAGED.but(dim=4))

@@ -13,7 +13,7 @@ from tests.support import kv
 from tests.support.kv import LARGE, PAGED
 from tests.support.nodes import WAIT_S, keys, links
 
-embedded = pytest.mark.parametrize("home", ["embedded"])
+embedded = pytest.mark.parametrize("mode", ["embedded"])
 
 BAD_REGIONS = [
     (([1, 12],), ([0, 1],), Invalid, r"block 12 is outside cache \d+, which has 12 blocks"),

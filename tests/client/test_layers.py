@@ -249,7 +249,7 @@ def test_a_receiver_that_exits_ends_its_waits_and_leaves_the_key(pair):
     flow.sender.cancel()
 
 
-@pytest.mark.parametrize("home", ["standalone"])
+@pytest.mark.parametrize("mode", ["standalone"])
 def test_a_key_with_every_layer_marked_outlives_its_client(pair):
     src, dst, link = pair.source(), pair.poisoned(), pair.to_p()
     lease = pair.p.publish("k", src.region(BLOCKS), layered=True)

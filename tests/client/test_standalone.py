@@ -24,7 +24,7 @@ sys.stdin.readline()
 
 
 @pytest.fixture
-def home():
+def mode():
     return "standalone"
 
 

@@ -30,8 +30,8 @@ def test_after_sigterm_a_published_key_is_served_new_ones_are_refused_and_it_exi
     dst.verify()
 
 
-def test_what_outlasts_the_grace_period_is_aborted(fleet, home):
-    p = fleet.node(home)
+def test_what_outlasts_the_grace_period_is_aborted(fleet, mode):
+    p = fleet.node(mode)
     src = kv.source(p)
     lease = p.publish("prefix", src.region([1]), keep=True, ttl_s=600)
     expect = p.expect("late", src.region([2]), timeout_s=600)
@@ -39,7 +39,7 @@ def test_what_outlasts_the_grace_period_is_aborted(fleet, home):
     assert lease.result(WAIT_S) == "released"
     with pytest.raises(kvlink.CancelledError):
         expect.result(WAIT_S)
-    assert [served.wait(WAIT_S) for served in fleet.processes] == [0] * (home == "standalone")
+    assert [served.wait(WAIT_S) for served in fleet.processes] == [0] * (mode == "standalone")
 
 
 def test_a_drain_waits_for_a_peers_transfer_by_id_and_lifts_a_pause(fleet):

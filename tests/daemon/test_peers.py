@@ -18,8 +18,8 @@ def free_address():
         return f"127.0.0.1:{sock.getsockname()[1]}"
 
 
-def test_peers_see_a_new_role_on_the_links_that_they_have(fleet, home):
-    p, d = fleet.node(home, role="prefill", **QUICK), fleet.node(**QUICK)
+def test_peers_see_a_new_role_on_the_links_that_they_have(fleet, mode):
+    p, d = fleet.node(mode, role="prefill", **QUICK), fleet.node(**QUICK)
     d.link(p.address)
     p.link(d.address)
     lease, pulse = p.publish("k", kv.source(p).region([1])), links(d)[0]["entities"][0]

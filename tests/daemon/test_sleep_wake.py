@@ -116,7 +116,7 @@ def test_registered_tensors_are_left_to_the_engine_and_must_come_back_in_place(f
         src.cache.wake()
 
 
-@pytest.mark.parametrize("home", ["embedded"])
+@pytest.mark.parametrize("mode", ["embedded"])
 def test_a_wake_without_room_takes_nothing_and_can_be_repeated(pair, monkeypatch):
     cache = pair.p.allocate(1, (8, 1 << 20), torch.uint8)
     cache.sleep()

@@ -98,7 +98,7 @@ def test_a_spoiled_message_fails_only_its_own_pull(pair, published, fleet, kind,
         pair.d.pull(link, "k", scrap.region([0, 1]), consume=False).result(WAIT_S)
 
 
-@pytest.mark.parametrize("home", ["standalone"])
+@pytest.mark.parametrize("mode", ["standalone"])
 def test_the_control_socket_counts_what_it_cannot_read_and_goes_on(pair, published):
     before, bad = errors(pair.p), [[b""], [b"\xc1"], [b"two", b"frames"]]
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:

@@ -34,7 +34,7 @@ def states(node, direction):
     return {e["state"] for link in found for e in link["entities"] if not e["pulse"]}
 
 
-@pytest.mark.parametrize("home", ["embedded"])
+@pytest.mark.parametrize("mode", ["embedded"])
 def test_transitions_drives_both_ends_from_idle_to_destroy(moves, pair, verb):
     pair.move(verb, pair.source(), ([1],), pair.poisoned(), ([2],))
     pair.asker(verb).unlink(pair.server(verb).address)
@@ -96,7 +96,7 @@ def test_checks_renewals_and_releases_do_not_queue_behind_kv(make_pair, fleet):
         transfer.result(WAIT_S)
 
 
-@pytest.mark.parametrize("home", ["embedded"])
+@pytest.mark.parametrize("mode", ["embedded"])
 def test_an_idle_link_outlasts_the_peer_timeout(make_pair, fleet):
     pair = make_pair(peer_timeout_s=0.6)
     relay = fleet.relay(pair.p.address)

@@ -7,7 +7,7 @@ from tests.support import kv
 from tests.support.nodes import WAIT_S
 
 
-@pytest.mark.parametrize("home", ["standalone"])
+@pytest.mark.parametrize("mode", ["standalone"])
 def test_a_push_that_fits_the_socket_buffer_is_pending_while_its_receiver_is_stopped(any_pair):
     pair, spec = any_pair, kv.PAGED.but(layers=1)
     src, dst, link = pair.source(spec), pair.poisoned(spec), pair.to_d()

@@ -42,12 +42,12 @@ def test_40_tokens_cross_block_sizes_and_spare_the_rest_of_the_last_block(any_pa
 @pytest.mark.full
 @pytest.mark.parametrize("gib", [2, 4])
 @pytest.mark.parametrize("transport", ["tcp", "local"])
-def test_one_piece_of_exactly_2_or_4_gib_lands_whole(fleet, home, transport, gib):
-    p, d, count, step = fleet.node(home, stripes=1), fleet.node(home, stripes=1), gib << 27, 1 << 20
+def test_one_piece_of_exactly_2_or_4_gib_lands_whole(fleet, mode, transport, gib):
+    p, d, count, step = fleet.node(mode, stripes=1), fleet.node(mode, stripes=1), gib << 27, 1 << 20
 
     def one_block(node):
         """With one block, one layer and no token axis, the piece cannot be split."""
-        if home == "standalone":
+        if mode == "standalone":
             return node.allocate(1, (1, count), torch.int64)
         return node.register([torch.empty((1, count), dtype=torch.int64)])
 

@@ -50,8 +50,8 @@ def test_silence_in_any_phase_is_a_deadline_error_and_drops_the_holds(any_pair, 
 
 
 @pytest.mark.slow
-def test_5000_transfers_to_a_killed_peer_all_end_and_close_returns(fleet, home):
-    served, d = fleet.serve(), fleet.node(home)
+def test_5000_transfers_to_a_killed_peer_all_end_and_close_returns(fleet, mode):
+    served, d = fleet.serve(), fleet.node(mode)
     dst, link = kv.poisoned(d), d.link(served.address)
     served.kill()
     served.wait()
@@ -65,10 +65,10 @@ def test_5000_transfers_to_a_killed_peer_all_end_and_close_returns(fleet, home):
 
 
 @pytest.mark.parametrize("transport", ["tcp", "local"])
-def test_pushes_of_6_6_and_9_blocks_share_a_staging_of_8(fleet, home, transport):
+def test_pushes_of_6_6_and_9_blocks_share_a_staging_of_8(fleet, mode, transport):
     spec = kv.PAGED.but(layers=1, blocks=21, dim=32)  # 4 KiB a block
     settings = {"max_staging_bytes": 8 << 12, "small_bytes": 0}
-    p, d = fleet.node(**settings), fleet.node(home, **settings)
+    p, d = fleet.node(**settings), fleet.node(mode, **settings)
     src, dst = kv.source(p, spec), kv.poisoned(d, spec.but(order="kv block head dim token"))
     link, parts = p.link(d.address, transport=transport), (range(6), range(6, 12), range(12, 21))
     for push in [p.push(link, src.region(part), dst.remote(part)) for part in parts]:
@@ -91,8 +91,8 @@ def test_a_reader_that_renews_for_five_lease_periods_can_still_pull(pair):
 
 
 @pytest.mark.slow
-def test_64_peers_that_link_at_once_from_10_threads_each_get_one_link_each(fleet, home):
-    hub, peers = fleet.node(home), [fleet.node(name=f"peer{n}") for n in range(64)]
+def test_64_peers_that_link_at_once_from_10_threads_each_get_one_link_each(fleet, mode):
+    hub, peers = fleet.node(mode), [fleet.node(name=f"peer{n}") for n in range(64)]
     with ThreadPoolExecutor(640) as pool:
         made = set(pool.map(lambda peer: peer.link(hub.address, timeout_s=60), peers * 10))
     assert len(made) == 1

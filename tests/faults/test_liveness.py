@@ -16,8 +16,8 @@ def state(node):
 
 
 @pytest.mark.parametrize("transport", ["tcp", "local"])
-def test_a_stopped_peer_is_noticed_both_ways_and_the_links_return(fleet, home, transport):
-    served, d = fleet.serve(peer_timeout_s=1), fleet.node(home, peer_timeout_s=1)
+def test_a_stopped_peer_is_noticed_both_ways_and_the_links_return(fleet, mode, transport):
+    served, d = fleet.serve(peer_timeout_s=1), fleet.node(mode, peer_timeout_s=1)
     p = fleet.connect(served)
     src, dst, link = kv.source(p), kv.poisoned(d), d.link(p.address, transport=transport)
     p.link(d.address, transport=transport)
@@ -34,8 +34,8 @@ def test_a_stopped_peer_is_noticed_both_ways_and_the_links_return(fleet, home, t
     dst.verify()
 
 
-def test_a_killed_peer_is_noticed_before_any_timeout_and_its_successor_is_linked(fleet, home):
-    served, d = fleet.serve(peer_timeout_s=1000), fleet.node(home, peer_timeout_s=1000)
+def test_a_killed_peer_is_noticed_before_any_timeout_and_its_successor_is_linked(fleet, mode):
+    served, d = fleet.serve(peer_timeout_s=1000), fleet.node(mode, peer_timeout_s=1000)
     link = d.link(served.address)
     served.kill()
     served.wait()
@@ -46,8 +46,8 @@ def test_a_killed_peer_is_noticed_before_any_timeout_and_its_successor_is_linked
     until(lambda: (state(d), links(d)[0]["name"]) == ("up", "successor"), "the link to return")
 
 
-def test_a_partition_fails_waiting_transfers_long_before_their_deadlines(fleet, home):
-    p, d = fleet.node(peer_timeout_s=1), fleet.node(home, peer_timeout_s=1)
+def test_a_partition_fails_waiting_transfers_long_before_their_deadlines(fleet, mode):
+    p, d = fleet.node(peer_timeout_s=1), fleet.node(mode, peer_timeout_s=1)
     src, dst, relay = kv.source(p), kv.poisoned(d), fleet.relay(d.address)
     link, expect = p.link(relay.address), d.expect("k", dst.region([0]), timeout_s=1000)
     half = p.push(link, src.region([1]), "k", layered=True, timeout_s=1000)

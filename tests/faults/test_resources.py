@@ -21,8 +21,8 @@ def test_5000_small_transfers_use_only_the_pools_connections(any_pair, fleet):
 
 
 @pytest.mark.slow
-def test_200_peers_that_vanish_without_a_word_leave_the_table(fleet, home):
-    hub, crowd = fleet.node(home, peer_timeout_s=2), fleet.node(peer_timeout_s=2)
+def test_200_peers_that_vanish_without_a_word_leave_the_table(fleet, mode):
+    hub, crowd = fleet.node(mode, peer_timeout_s=2), fleet.node(peer_timeout_s=2)
     relays = [fleet.relay(hub.address) for _ in range(200)]  # an address each, so a link each
     for relay in relays:
         crowd.link(relay.address, timeout_s=WAIT_S)

@@ -14,8 +14,8 @@ from tests.support.phases import at, withheld
 
 
 @pytest.mark.parametrize("transport", ["tcp", "local"])
-def test_a_late_failure_of_the_old_link_spares_the_new_one(fleet, home, transport):
-    old, new, d = fleet.node(), fleet.node(), fleet.node(home, peer_timeout_s=1)
+def test_a_late_failure_of_the_old_link_spares_the_new_one(fleet, mode, transport):
+    old, new, d = fleet.node(), fleet.node(), fleet.node(mode, peer_timeout_s=1)
     stale, src, dst, relay = (
         kv.source(old),
         kv.source(new),
@@ -43,7 +43,7 @@ def test_a_late_failure_of_the_old_link_spares_the_new_one(fleet, home, transpor
 @pytest.mark.slow
 @pytest.mark.parametrize("transport", ["tcp", "local"])
 def test_two_prefills_outlive_five_generations_of_decodes_killed_in_mid_pull(fleet, transport):
-    ps = [fleet.node(home, small_bytes=0) for home in ("embedded", "standalone")]
+    ps = [fleet.node(mode, small_bytes=0) for mode in ("embedded", "standalone")]
     sources, relays = [kv.source(p) for p in ps], [fleet.relay(p.address) for p in ps]
     for _ in range(6):
         served = [fleet.serve(small_bytes=0) for _ in range(2)]
@@ -88,9 +88,9 @@ def test_a_cut_connection_fails_its_transfer_and_the_next_works(any_pair, fleet,
 
 
 @pytest.mark.parametrize("order", ["refused, then given up", "given up, then refused"])
-def test_a_failed_push_by_id_does_not_wait_out_its_fence_on_a_live_peer(fleet, home, order):
+def test_a_failed_push_by_id_does_not_wait_out_its_fence_on_a_live_peer(fleet, mode, order):
     """The receiver is reading past a stripe that it has refused, and that stream has stalled."""
-    p, d = fleet.node(stripes=1, peer_timeout_s=100), fleet.node(home, peer_timeout_s=100)
+    p, d = fleet.node(stripes=1, peer_timeout_s=100), fleet.node(mode, peer_timeout_s=100)
     src, dst, relay = kv.source(p, LARGE), kv.poisoned(d, LARGE), fleet.relay(d.address)
     link = p.link(relay.address, transport="tcp")
     p.push(link, src.region([]), dst.remote([])).result(WAIT_S)

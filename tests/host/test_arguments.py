@@ -58,7 +58,7 @@ def test_an_absurd_tag_is_refused_by_name(pair):
     assert cache.tag == "t" * 4096
 
 
-@pytest.mark.parametrize("home", ["standalone"])
+@pytest.mark.parametrize("mode", ["standalone"])
 def test_a_call_too_long_to_send_is_refused_before_it_is_encoded(pair):
     regions, keys = [pair.source().region(np.zeros(1 << 20, int))] * 100, ["k" * 1000] * 100_000
     tracemalloc.start()

@@ -130,9 +130,9 @@ def memfds(pid="self"):
     return sum("memfd:" in target for target in found)
 
 
-def test_what_a_link_held_is_gone_when_unlink_returns(fleet, home):
+def test_what_a_link_held_is_gone_when_unlink_returns(fleet, mode):
     served = [
-        fleet.serve(small_bytes=0, peer_timeout_s=600) for _ in range(1 + (home != "embedded"))
+        fleet.serve(small_bytes=0, peer_timeout_s=600) for _ in range(1 + (mode != "embedded"))
     ]
     d = fleet.connect(served[1]) if served[1:] else fleet.node(small_bytes=0)
     pair = Pair(fleet.connect(served[0]), d, "local", "mapped", "cpu", served)

@@ -72,11 +72,11 @@ def test_a_ctrl_c_anywhere_in_a_call_loses_nothing(pair, name):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_ctrl_c_anywhere_in_a_start_or_a_close_hangs_nothing(fleet, daemons, home):
+def test_a_ctrl_c_anywhere_in_a_start_or_a_close_hangs_nothing(fleet, daemons, mode):
     made, served = [], daemons.get()
 
     def life():
-        made.append(kvlink.start() if home == "embedded" else kvlink.connect(served.control))
+        made.append(kvlink.start() if mode == "embedded" else kvlink.connect(served.control))
         made[-1].close()
 
     assert everywhere(life, stride=29) > 10
@@ -87,10 +87,10 @@ def test_a_ctrl_c_anywhere_in_a_start_or_a_close_hangs_nothing(fleet, daemons, h
 
 
 @pytest.mark.parametrize("stride", [41, pytest.param(1, marks=pytest.mark.full)])
-def test_a_signals_handler_may_close_the_client_anywhere_in_a_call(fleet, daemons, home, stride):
+def test_a_signals_handler_may_close_the_client_anywhere_in_a_call(fleet, daemons, mode, stride):
     served = daemons.get()
     for step in itertools.count(0, stride):
-        node = fleet.node() if home == "embedded" else fleet.connect(served)
+        node = fleet.node() if mode == "embedded" else fleet.connect(served)
         region, leases = node.allocate(1, (2, 8), torch.uint8).region([0]), []
 
         def call(node=node, region=region, leases=leases, key=str(step)):

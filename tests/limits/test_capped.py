@@ -50,8 +50,8 @@ for call in sys.argv[2:]:
 """
 
 
-def test_an_engine_under_a_cap_gets_named_errors_and_goes_on(fleet, capped, home):
-    where = capped().control if home == "standalone" else home
+def test_an_engine_under_a_cap_gets_named_errors_and_goes_on(fleet, capped, mode):
+    where = capped().control if mode == "standalone" else mode
     large = "node.allocate(1, (1 << 29,), torch.int8)"
     good = "node.copy(cache.region([0]), cache.region([1])).result(20).nbytes"
     engine = fleet.python("-c", ENGINE, where, *ABSURD, large, good)

@@ -1,4 +1,4 @@
-"""Each limit refuses by name, at home and at a peer, and what is within it still works."""
+"""Each limit refuses by name, here and at a peer, and what is within it still works."""
 
 import pytest
 
@@ -20,8 +20,8 @@ SMALL = {
 
 
 @pytest.fixture
-def small(fleet, capped, home):
-    return fleet.connect(capped(**SMALL)) if home == "standalone" else fleet.node(**SMALL)
+def small(fleet, capped, mode):
+    return fleet.connect(capped(**SMALL)) if mode == "standalone" else fleet.node(**SMALL)
 
 
 def refused(kind, name, call):
@@ -29,7 +29,7 @@ def refused(kind, name, call):
         call().result(WAIT_S)
 
 
-def test_sizes_are_refused_at_home_and_from_a_peer_with_larger_limits(fleet, small):
+def test_sizes_are_refused_here_and_from_a_peer_with_larger_limits(fleet, small):
     big = fleet.node()
     ours, theirs = kv.poisoned(small), kv.source(big)
     here, there, at, key = ours.region([0]), theirs.region([1]), small.address, "é" * 9

@@ -7,7 +7,7 @@ import pytest
 import kvlink
 from tests.support import kv
 from tests.support.kv import LARGE
-from tests.support.nodes import HOMES, WAIT_S, links, until
+from tests.support.nodes import MODES, WAIT_S, links, until
 
 EVERY = (range(64),)
 
@@ -36,8 +36,8 @@ def test_the_default_role_is_mixed(fleet):
 
 
 @pytest.mark.parametrize("transport", ["tcp", "local"])
-def test_the_two_homes_run_the_same_daemon_and_talk_to_each_other(fleet, transport):
-    nodes = [fleet.node(home, small_bytes=0) for home in HOMES]
+def test_the_two_modes_run_the_same_daemon_and_talk_to_each_other(fleet, transport):
+    nodes = [fleet.node(mode, small_bytes=0) for mode in MODES]
     assert nodes[0].status().keys() == nodes[1].status().keys()
     for p, d in (nodes, nodes[::-1]):
         src, dst = kv.source(p), kv.poisoned(d)

@@ -1,1 +1,1 @@
-"""What the tests share: caches that can be checked, daemons in both homes, and a relay."""
+"""What the tests share: caches that can be checked, daemons in both modes, and a relay."""

@@ -185,7 +185,7 @@ def _narrow(number, dtype):
 
 
 def place(node, spec, *, device="cpu", allocated=None):
-    """A cache on `node`, made as its home usually does: allocated if standalone, or registered."""
+    """A cache on `node`, made as is usual in its mode: allocated if standalone, or registered."""
     told = {"axes": spec.axes or spec.order, "shard": spec.shard, "tag": spec.tag}
     told["block_size"] = spec.block_size
     if allocated is None:

@@ -1,4 +1,4 @@
-"""Daemons in both homes, and the check that a test left nothing held."""
+"""Daemons in both modes, and the check that a test left nothing held."""
 
 import contextlib
 import json
@@ -16,7 +16,7 @@ import kvlink
 from tests.support import kv
 from tests.support.relay import Relay
 
-HOMES = ("embedded", "standalone")
+MODES = ("embedded", "standalone")
 WAIT_S = 20  # for what should take milliseconds, on a loaded machine
 ROOT = Path(__file__).parents[2]
 
@@ -117,8 +117,8 @@ class Fleet(contextlib.ExitStack):
     def connect(self, served):
         return self._keep(kvlink.connect(served.control, timeout_s=WAIT_S))
 
-    def node(self, home="embedded", **settings):
-        if home == "standalone":
+    def node(self, mode="embedded", **settings):
+        if mode == "standalone":
             return self.connect(self.serve(**settings))
         return self._keep(kvlink.start(**settings))
 

@@ -1,4 +1,4 @@
-"""What every transport must do, in both homes and both directions, on `--device`."""
+"""What every transport must do, in both modes and both directions, on `--device`."""
 
 import random
 

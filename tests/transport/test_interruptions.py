@@ -32,7 +32,7 @@ def move_under(disturb, pair, verb):
         dst.verify()
 
 
-@pytest.mark.parametrize("home", ["embedded"])
+@pytest.mark.parametrize("mode", ["embedded"])
 @pytest.mark.parametrize("way", ["tcp", "local"])
 def test_signals_to_the_daemons_threads_shift_no_byte(make_pair, way, verb):
     def interrupt():
@@ -49,7 +49,7 @@ def test_signals_to_the_daemons_threads_shift_no_byte(make_pair, way, verb):
         signal.signal(signal.SIGUSR1, before)
 
 
-@pytest.mark.parametrize("home", ["standalone"])
+@pytest.mark.parametrize("mode", ["standalone"])
 @pytest.mark.parametrize("way", ["tcp", "local"])
 def test_stopping_and_continuing_either_daemon_shifts_no_byte(make_pair, way, verb):
     pair = make_pair(way)
@@ -62,7 +62,7 @@ def test_stopping_and_continuing_either_daemon_shifts_no_byte(make_pair, way, ve
     move_under(stop, pair, verb)
 
 
-@pytest.mark.parametrize("home", ["standalone"])
+@pytest.mark.parametrize("mode", ["standalone"])
 def test_a_receiver_stopped_in_the_middle_of_a_run_goes_on_from_there(pair, verb, fleet):
     relay, src, dst = fleet.relay(pair.server(verb).address), pair.source(FINE), pair.poisoned(FINE)
     relay.pause(after=1_000_003)

@@ -17,7 +17,7 @@ from tests.support.kv import LARGE, Spec
 from tests.support.nodes import ROOT, WAIT_S, until
 
 EVERY = (range(64),)
-embedded = pytest.mark.parametrize("home", ["embedded"])
+embedded = pytest.mark.parametrize("mode", ["embedded"])
 
 ENGINE = """
 import json, sys, kvlink
@@ -53,7 +53,7 @@ def test_auto_falls_back_to_tcp_and_says_why_where_local_cannot_work(fleet):
     dst.verify()
 
 
-def test_on_a_local_link_only_small_transfers_ride_the_socket(make_pair, home, verb, fleet):
+def test_on_a_local_link_only_small_transfers_ride_the_socket(make_pair, mode, verb, fleet):
     pair = make_pair("small")
     relay, src, dst = (
         fleet.relay(pair.server(verb).address),
@@ -61,7 +61,7 @@ def test_on_a_local_link_only_small_transfers_ride_the_socket(make_pair, home, v
         pair.poisoned(LARGE),
     )
     large = pair.move(verb, src, (range(4, 64),), dst, (range(60),), via=relay)
-    assert large.paths == ("mapped" if home == "standalone" else "readv",)
+    assert large.paths == ("mapped" if mode == "standalone" else "readv",)
     assert relay.carried < large.nbytes / 100
     small = pair.move(verb, src, (range(4),), dst, (range(60, 64),), via=relay)
     assert (small.nbytes, small.paths, small.transport) == (1 << 20, ("socket",), "local")

@@ -114,7 +114,7 @@ def test_the_heartbeat_carries_news_of_keys_and_goodbyes(fleet, tls):
     until(lambda: not links(p), "the goodbye")
 
 
-@pytest.mark.parametrize("home", ["embedded"])
+@pytest.mark.parametrize("mode", ["embedded"])
 @pytest.mark.parametrize("fault", ["cancel", "damage"])
 def test_a_fault_ends_its_transfer_and_the_link_goes_on(make_pair, fleet, tls, verb, fault):
     pair = make_pair(**tls)

@@ -14,8 +14,8 @@ from tests.support.nodes import WAIT_S, until
 HOSTILE = "[red]x[/] \x1b[2J\nforged=1 \u202e"
 
 
-def test_links_keys_and_transfers_are_told_in_order_and_numbered(watched, subscribe, home):
-    p, d = watched(home, name="p"), watched(home, name="d")
+def test_links_keys_and_transfers_are_told_in_order_and_numbered(watched, subscribe, mode):
+    p, d = watched(mode, name="p"), watched(mode, name="d")
     at_p, at_d = subscribe(p), subscribe(d)
     src, dst = kv.source(p), kv.poisoned(d)
     lease = p.publish(HOSTILE, src.region([0, 1], tokens=10))
@@ -51,8 +51,8 @@ def test_failures_are_told_with_their_cause(watched, subscribe):
     assert seen.next("request.refused", operation="expect")["key"] == "k" * 1024
 
 
-def test_a_clients_pool_events_pass_through_and_cannot_forge_the_number(watched, subscribe, home):
-    node = watched(home)
+def test_a_clients_pool_events_pass_through_and_cannot_forge_the_number(watched, subscribe, mode):
+    node = watched(mode)
     seen = subscribe(node)
     node._emit("pool.created", blocks=object())
     node._emit("pool.stored", hash="01ff", parent=None, seq=-1)

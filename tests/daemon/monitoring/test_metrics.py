@@ -40,8 +40,8 @@ def test_metrics_are_off_unless_configured(fleet):
     assert fleet.node().status()["metrics"] is None
 
 
-def test_each_daemon_counts_its_own_transfers_leases_and_memory(fleet, home):
-    p, d = fleet.node(home, **ON), fleet.node(home, **ON)
+def test_each_daemon_counts_its_own_transfers_leases_and_memory(fleet, mode):
+    p, d = fleet.node(mode, **ON), fleet.node(mode, **ON)
     src, dst = kv.source(p), kv.poisoned(d)
     link = d.link(p.address, transport="tcp")
     lease = p.publish("a", src.region([0, 1]))

@@ -39,7 +39,7 @@ def stalled(pair, verb, relay, *arguments, **options):
         yield transfer
 
 
-@pytest.mark.parametrize("home", ["standalone"])
+@pytest.mark.parametrize("mode", ["standalone"])
 @pytest.mark.parametrize("ending", [kvlink.CancelledError, kvlink.DeadlineError])
 def test_a_read_from_a_stopped_source_ends_and_writes_no_more(make_pair, fleet, ending):
     pair = make_pair("local")
@@ -102,7 +102,7 @@ def test_a_read_that_comes_after_its_memory_was_freed_is_refused(name):
         fabric.try_out(Sample(ticket, address, bytes(16)), lambda: None)
 
 
-@pytest.mark.parametrize("home", ["embedded"])
+@pytest.mark.parametrize("mode", ["embedded"])
 def test_memory_is_registered_with_its_first_cache_until_its_last_one_goes(make_pair, name, verb):
     pair, before = make_pair("local"), registered(name)
     pair.to_p()

@@ -49,7 +49,7 @@ def engine(fleet):
 def node(fleet):
     """Makes an embedded daemon on which every transfer is a large one."""
     usual = {"small_bytes": 0, "max_staging_bytes": 32 << 20, "peer_timeout_s": 20}
-    return lambda home="embedded", **settings: fleet.node(home, **usual | settings)
+    return lambda mode="embedded", **settings: fleet.node(mode, **usual | settings)
 
 
 @pytest.fixture

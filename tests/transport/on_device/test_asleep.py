@@ -20,7 +20,7 @@ def test_an_embedded_cache_has_no_memory_while_asleep(fleet, device):
     dst.verify()
 
 
-@pytest.mark.parametrize("home", ["standalone"])
+@pytest.mark.parametrize("mode", ["standalone"])
 def test_device_memory_that_a_client_maps_cannot_be_put_asleep(pair):
     src, dst = pair.source(), pair.poisoned()
     with pytest.raises(kvlink.InvalidRequestError, match="mapped by another process"):

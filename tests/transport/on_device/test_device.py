@@ -104,7 +104,7 @@ def test_two_caches_over_one_tensor_cannot_copy_onto_each_other(pair, device):
     one.verify()
 
 
-@pytest.mark.parametrize("home", ["standalone"])
+@pytest.mark.parametrize("mode", ["standalone"])
 def test_a_standalone_daemon_refuses_the_engines_own_tensors(pair):
     with pytest.raises(kvlink.InvalidRequestError, match="cannot reach this process's memory"):
         pair.source(allocated=False)

@@ -48,9 +48,9 @@ def test_caches_that_come_after_the_link_use_device_ipc_at_once(make_pair, verb,
 
 
 @pytest.mark.parametrize("way", ["tcp", "local"])
-def test_two_ranks_reshard_into_one_of_another_order_and_block_size(node, home, device, way):
+def test_two_ranks_reshard_into_one_of_another_order_and_block_size(node, mode, device, way):
     shards = [kvlink.Shard(layers=4, heads=4, tp_size=2, tp_rank=rank) for rank in range(2)]
-    ranks, d = [node(home) for _ in shards], node()
+    ranks, d = [node(mode) for _ in shards], node()
     sources = [
         kv.place(rank, PAGED.but(shard=shard), device=device).fill(1)
         for rank, shard in zip(ranks, shards, strict=True)

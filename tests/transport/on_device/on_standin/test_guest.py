@@ -12,7 +12,7 @@ from tests.support import kv
 from tests.support.kv import LARGE, PAGED, Spec
 from tests.support.nodes import WAIT_S
 
-embedded = pytest.mark.parametrize("home", ["embedded"])
+embedded = pytest.mark.parametrize("mode", ["embedded"])
 SCATTERED = range(0, 64, 2)
 
 

@@ -12,7 +12,7 @@ from tests.support import kv
 from tests.support.kv import LARGE, PAGED
 from tests.support.nodes import WAIT_S, assert_settles, until
 
-pytestmark = pytest.mark.parametrize("home", ["embedded"])
+pytestmark = pytest.mark.parametrize("mode", ["embedded"])
 SCATTERED = range(0, 64, 2)
 
 
@@ -84,7 +84,7 @@ def test_a_cancelled_transfer_leaves_nothing_queued(make_pair, fleet, verb, monk
     dst.verify()
 
 
-def test_an_npus_tiled_format_is_refused(fleet, home, kind):
+def test_an_npus_tiled_format_is_refused(fleet, mode, kind):
     (tensor := torch.empty(PAGED.shape, device=kind)).format = 29
     refusal = pytest.raises(kvlink.InvalidRequestError, match="NPU format 29")
     with refusal if kind == "npu" else contextlib.nullcontext():

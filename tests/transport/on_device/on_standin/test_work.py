@@ -14,7 +14,7 @@ from tests.support import kv
 from tests.support.kv import LARGE, PAGED, Spec
 from tests.support.nodes import WAIT_S
 
-embedded = pytest.mark.parametrize("home", ["embedded"])
+embedded = pytest.mark.parametrize("mode", ["embedded"])
 LONG = Spec(layers=2, blocks=6, block_size=128, heads=8, dim=64)  # runs of 256 KiB
 UPLOAD = "copy host_to_device"
 
