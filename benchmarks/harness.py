@@ -1,9 +1,11 @@
 """What the benchmarks share: daemons in either home, objects in other processes, and memory."""
 
 import ctypes
+import fcntl
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -62,8 +64,8 @@ def _serve(pipe, env, make, arguments):
 class Child:
     """`make(*arguments)` in a new process. Its methods are called there."""
 
-    def __init__(self, make, *arguments, env=None):
-        context = multiprocessing.get_context("spawn")
+    def __init__(self, make, *arguments, env=None, start="spawn"):
+        context = multiprocessing.get_context(start)
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_serve, args=(theirs, env or {}, make, arguments))
         self._process.start()
@@ -104,6 +106,16 @@ class Child:
             pass
         self._process.kill()
         self._process.join()
+
+
+def only_loopback():
+    """Whether no other interface is up. The peers listen on every one."""
+    with socket.socket() as probe:
+        return not any(
+            fcntl.ioctl(probe, 0x8913, name.encode().ljust(40, b"\0"))[16] & 1  # SIOCGIFFLAGS
+            for _, name in socket.if_nameindex()
+            if name != "lo"
+        )
 
 
 def memory_mib(field="VmRSS", pid="self"):
