@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,7 +9,8 @@ import torch
 import kvlink
 from kvlink.engines.transformers import make_pool, prefill, pull, store
 from tests.engines.models import HEAD_SIZE, KV_HEADS, LAYERS, prompt, tiny
-from tests.support.nodes import WAIT_S, keys, until
+from tests.support.devices import standin_environment
+from tests.support.nodes import ROOT, WAIT_S, keys, until
 
 BLOCKS, SIZE, NEW = 24, 4, 6
 
@@ -115,3 +119,19 @@ def test_a_model_whose_positions_depend_on_the_length_gets_no_pool(node):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
     with pytest.raises(kvlink.InvalidRequestError, match="dynamic rotary"):
         make_pool(node, tiny("llama", rope_parameters=rope), 8)
+
+
+@pytest.mark.slow
+def test_a_pool_on_a_device_serves_a_second_turn():
+    chat = """if True:
+        import torch, kvlink
+        from tests.engines.test_transformers_pool import *
+        model, ids = tiny("llama").to("npu:0"), prompt(21).to("npu:0")
+        with kvlink.start() as node:
+            pool = make_pool(node, model, BLOCKS, SIZE, device=model.device)
+            first, said = turn(node, node, model, pool, ids)
+            print(pool.cache.tensors[0].device, first, turn(node, node, model, pool, said)[0])
+    """
+    env = os.environ | standin_environment("npu")
+    done = subprocess.run([sys.executable, "-c", chat], cwd=ROOT, env=env, capture_output=True)
+    assert done.stdout == b"npu:0 21 3\n", done.stderr.decode()

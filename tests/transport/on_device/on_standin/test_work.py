@@ -1,6 +1,7 @@
 """How much work a transfer gives the device, and the host."""
 
 import collections
+import functools
 import random
 import threading
 
@@ -120,12 +121,12 @@ WORKLOADS = {
 }
 
 
-@pytest.mark.parametrize("way", ["local", "tcp"])
+@pytest.mark.parametrize("way", ["local", "tcp", "to host", "from host"])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_workload_takes_python_for_each_chunk_and_not_for_each_run(
     fleet, device, kind, monkeypatch, request, name, way
 ):
-    """It prints the table in docs/devices.md. The device only counts its work."""
+    """It prints the table in docs/benchmarks.md. The device only counts its work."""
     (layers, block_bytes, blocks), calls = WORKLOADS[name], collections.Counter()
 
     def count(frame, event, _):
@@ -135,15 +136,23 @@ def test_a_workload_takes_python_for_each_chunk_and_not_for_each_run(
     request.addfinalizer(lambda: threading.setprofile(None))
     p, d = fleet.node(stripes=4), fleet.node(stripes=4)
     regions, rng, shape = [], random.Random(0), (2 * blocks, block_bytes)
-    for node in (p, d):
+    ids = [
+        range(blocks) if name == "contiguous" else rng.sample(range(2 * blocks), blocks)
+        for _ in "pd"
+    ]
+    for node, table in zip((p, d), ids, strict=True):
         tensors = [torch.empty(shape, dtype=torch.uint8, device=device) for _ in range(layers)]
-        table = range(blocks) if name == "contiguous" else rng.sample(range(2 * blocks), blocks)
         regions.append(kvlink.Region(node.register(tensors).id, table))
-    link, add = d.link(p.address, transport=way), rules.Stream.add
+    if way.endswith("host"):
+        regions[0] = d.allocate(layers, shape, torch.uint8).region(ids[0])
+        start = functools.partial(d.copy, *(regions[::-1] if way == "to host" else regions))
+    else:
+        start = functools.partial(d.pull, d.link(p.address, transport=way), *regions)
+    add = rules.Stream.add
     monkeypatch.setattr(rules.Stream, "add", lambda stream, what, _: add(stream, what, int))
-    d.pull(link, *regions).result(60)
+    start().result(60)
     calls.clear()
-    work = work_of(lambda: d.pull(link, *regions))
+    work = work_of(start)
     copies = sum(count for what, count in work.items() if what.startswith("copy"))
     launches = sum(work.values()) - copies
     print(f"\n{kind} {name} {way}: {launches} launches, {copies} copies, {calls['kvlink']} calls")
@@ -151,7 +160,7 @@ def test_a_workload_takes_python_for_each_chunk_and_not_for_each_run(
     if kind == "cuda":
         tables = 2 * 4 * (chunks // 16)  # one for each stripe, at each end
         over_tcp = 2 * chunks, 2 * chunks + tables
-        assert (launches, copies) == ((1, 1) if way == "local" else over_tcp)
+        assert (launches, copies) == (over_tcp if way == "tcp" else (1, 1))
     else:
         assert launches <= 2 * layers + 2 * chunks
     assert calls["kvlink"] < 1000 + 40 * (launches + copies)
