@@ -167,15 +167,18 @@ def _launch(kernel, *arguments, grid, warmup, num_warps=4):
     assert rules.thread.context == stream.index and min(grid) > 0
     table, layer, start, stop, read_shift, write_shift, unit, tile = arguments
     stop -= "wrong-kernel" in rules.faults
-    tile = min(1 << 18, 1 << (stop - start).bit_length())
+    tile = min(1 << 14, 1 << ((stop - start) // grid[1]).bit_length())
     builder = interpreter.interpreter_builder
 
     def checked(real, write):
         def access(pointers, *rest):
-            used = pointers.data[rest[write].data]
+            mask = rest[write].data
+            used = pointers.data.ravel() if mask.all() else pointers.data[mask]
             size = pointers.get_element_ty().primitive_bitwidth // 8
+            if size == 4:  # a thread's words lie side by side
+                used, size = used[:: unit // 4], unit
             memory.require_reachable(stream.index, used, size, write)
-            if used.ndim and size == 4 and (used[:: unit // 4] % unit).any():
+            if (used % size).any():
                 rules.fail("a kernel's access is not aligned")
             return real(builder, pointers, *rest)
 
