@@ -1,17 +1,21 @@
 """The stand-in as CUDA: torch.cuda, the driver's library, and Triton's launch.
 
 A launch is queued on its stream, and then runs under Triton's own interpreter, with each load and
-store checked. It runs as one program of wide tiles, for speed: test_kernel.py has real grids.
+store checked. It runs as one program of wide tiles: test_kernel.py has real grids. The interpreter
+would take seconds over a large launch, so there numpy follows the kernel's table in its place.
 """
 
 import ctypes
 import importlib.util
+import math
 import threading
 import types
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch.multiprocessing import reductions
 from torch.utils._pytree import tree_map
 
@@ -142,6 +146,7 @@ class _Loader(ctypes.CDLL):
         return _library if name == "libcuda.so.1" else super().__new__(cls)
 
 
+_MOST_INTERPRETED_UNITS = 1 << 14
 _interpreting = threading.Lock()  # the interpreter patches the language for the whole process
 
 
@@ -153,6 +158,27 @@ def _launch_another(kernel, arguments, grid):
     with _interpreting:
         on_host = [getattr(argument, "host", argument) for argument in arguments]
         interpreter.InterpretedFunction(kernel.fn)[grid](*on_host)
+
+
+def _by_runs(index, groups, table, layer, start, stop, read_shift, write_shift, unit):
+    memory.require_reachable(index, table, 80 * groups)
+    words = np.asarray(memory.Bytes(table, 1 << 30)).view(np.int64)
+    for at, group, box, run, *lists in words[: 10 * groups].reshape(-1, 10).tolist():
+        first, last = (
+            end // layer * group + min(max(end % layer - at, 0), group) for end in (start, stop)
+        )
+        step, sides = math.gcd(run, first, last), []
+        if not len(units := np.arange(first, last, step)):
+            continue
+        which = np.array([units // group, units % group // box, units % box // run])
+        for write, shift in enumerate((read_shift, write_shift)):
+            found = words[which + np.array(lists[3 * write :][:3])[:, None]].sum(0)
+            found += units % run * unit + shift
+            memory.require_reachable(index, found, step * unit, write)
+            span = memory.Bytes(low := int(found.min()), int(np.ptp(found)) + step * unit)
+            sides += sliding_window_view(np.asarray(span), step * unit, writeable=True), found - low
+        source, read, target, written = sides
+        target[written] = source[read]
 
 
 def _launch(kernel, *arguments, grid, warmup, num_warps=4):
@@ -185,6 +211,9 @@ def _launch(kernel, *arguments, grid, warmup, num_warps=4):
         return access
 
     def run():
+        if stop - start > _MOST_INTERPRETED_UNITS:
+            _by_runs(stream.index, grid[1], *arguments[:-1])
+            return
         with _interpreting:
             builder.create_masked_load = checked(type(builder).create_masked_load, False)
             builder.create_masked_store = checked(type(builder).create_masked_store, True)
