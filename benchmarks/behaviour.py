@@ -30,9 +30,9 @@ TRANSPORTS = ("tcp", "local")
 class End:
     """An embedded daemon with one cache of bytes. `spin` makes its process a busy engine."""
 
-    def __init__(self, shape, home="embedded"):
-        self.node, self._spinner = node_in(home), None
-        if home == "embedded":
+    def __init__(self, shape, mode="embedded"):
+        self.node, self._spinner = node_in(mode), None
+        if mode == "embedded":
             self.cache = self.node.register(list(torch.from_numpy(np.ones(shape, np.uint8))))
         else:
             self.cache = self.node.allocate(shape[0], shape[1:], torch.uint8)
@@ -68,9 +68,9 @@ def _run_queue_s(stat):
 
 
 @contextlib.contextmanager
-def pair(shape, home="embedded"):
-    with Child(End, shape, home) as source:
-        ours = End(shape, home)
+def pair(shape, mode="embedded"):
+    with Child(End, shape, mode) as source:
+        ours = End(shape, mode)
         with ours.node:
             yield source, ours, *source.where()
 
@@ -99,8 +99,8 @@ def row(case, value, *, least=-np.inf, most=np.inf, **more):
 
 def first():
     w = WORKLOADS["paged"]
-    for home in ("embedded", "standalone"):
-        with pair(w.pool_shape, home) as (_, ours, address, cache_id):
+    for mode in ("embedded", "standalone"):
+        with pair(w.pool_shape, mode) as (_, ours, address, cache_id):
             for transport in TRANSPORTS:
                 ratios = []
                 for _ in range(3):
@@ -108,7 +108,7 @@ def first():
                     times = [pull_s(ours, link, cache_id, w.blocks) for _ in range(5)]
                     ratios.append(times[0] / median(times[1:]))
                     ours.node.unlink(link)
-                yield row(f"first over later, {home} {transport}", median(ratios), most=2)
+                yield row(f"first over later, {mode} {transport}", median(ratios), most=2)
 
 
 def busy():
@@ -138,8 +138,8 @@ def busy():
 def submit():
     """Each call comes right after 256 MiB has emptied the processor's caches."""
     w = WORKLOADS["paged"]
-    for home in ("embedded", "standalone"):
-        with pair(w.pool_shape, home) as (_, ours, address, cache_id):
+    for mode in ("embedded", "standalone"):
+        with pair(w.pool_shape, mode) as (_, ours, address, cache_id):
             link, costs, polls = ours.node.link(address), [], []
             for seed in range(40):
                 src, dst = w.block_lists(seed)
@@ -151,8 +151,8 @@ def submit():
                 polls.append(seconds(lambda pull=pull: [pull.done() for _ in range(100)]) / 100)
                 pull.result()
             call, regions = np.median(costs, 0) * 1e6
-            yield row(f"submit in us, {home}", call, most=100, making_the_regions=round(regions))
-            yield row(f"done() in us, {home}", median(polls) * 1e6, most=1)
+            yield row(f"submit in us, {mode}", call, most=100, making_the_regions=round(regions))
+            yield row(f"done() in us, {mode}", median(polls) * 1e6, most=1)
 
 
 def overtaking():

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 ROOT = Path(__file__).resolve().parent.parent
 WORKLOADS = ("contiguous", "paged", "fine", "small")
 WAYS = {"tcp": "Over TCP", "local": "On one host"}
-HOMES = ("embedded", "standalone")
+MODES = ("embedded", "standalone")
 FAMILIES = {"nixl": "NIXL", "mooncake": "Mooncake", "other": "other"}
 OURS, LOSS, PEER, INK = "#0969da", "#bc4c00", "#9aa4af", "#1f2328"
 
@@ -26,7 +26,7 @@ def family(name):
 def bars(rows, way):
     """Labels and rows, of kvlink's pulls and of each family's fastest. None: not measured."""
     by_name = {row["contender"]: row for row in rows}
-    ours = [(f"kvlink {home}", by_name.get(f"kvlink-{home}-{way}-pull")) for home in HOMES]
+    ours = [(f"kvlink {mode}", by_name.get(f"kvlink-{mode}-{way}-pull")) for mode in MODES]
     # On one host a peer may use TCP too, if that is its fastest.
     allowed = [row for row in rows if way == "local" or "local" not in row["contender"]]
     peers = []

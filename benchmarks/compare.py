@@ -8,13 +8,11 @@ docs/benchmarks.md has the method.
 """
 
 import argparse
-import fcntl
 import fnmatch
 import json
 import multiprocessing
 import multiprocessing.connection
 import os
-import socket
 import statistics
 import sys
 import time
@@ -24,6 +22,7 @@ import limits
 import numpy as np
 import ours
 import peers
+from harness import only_loopback
 from workloads import WORKLOADS
 
 CONTENDERS = limits.CONTENDERS | peers.TCP | peers.LOCAL | ours.CONTENDERS
@@ -133,7 +132,7 @@ def main():
     names = [n for n in CONTENDERS if any(fnmatch.fnmatch(n, p) for p in args.patterns)]
     if not names:
         parser.error("no contender matches")
-    if [name for _, name in socket.if_nameindex() if name != "lo" and is_up(name)]:
+    if not only_loopback():
         parser.error("run this in a network namespace that has only loopback")
     if Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip() != "reno":
         parser.error("kvlink uses reno on loopback: set net.ipv4.tcp_congestion_control=reno")
@@ -149,13 +148,6 @@ def main():
         print(f"{'met   ' if met else 'MISSED'} {workload}, {name}: {found} (target {target}x)")
         failed |= not met
     sys.exit(failed)
-
-
-def is_up(interface):
-    with socket.socket() as probe:
-        return (
-            fcntl.ioctl(probe, 0x8913, interface.encode().ljust(40, b"\0"))[16] & 1
-        )  # SIOCGIFFLAGS
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the benchmarks share: daemons in either home, objects in other processes, and memory."""
+"""What the benchmarks share: daemons in either mode, objects in other processes, and memory."""
 
 import ctypes
 import fcntl
@@ -21,9 +21,9 @@ def _die_with_parent():
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
-def node_in(home, listen="127.0.0.1:0", **settings):
+def node_in(mode, listen="127.0.0.1:0", **settings):
     """A client. A standalone one has its daemon's `pid`, and ends the daemon when it closes."""
-    if home == "embedded":
+    if mode == "embedded":
         return kvlink.start(listen, **settings)
     control = f"ipc://{tempfile.mkdtemp(dir=_folder.name)}/control"
     env = os.environ | {f"KVLINK_{name.upper()}": str(value) for name, value in settings.items()}

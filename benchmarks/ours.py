@@ -10,9 +10,9 @@ from harness import node_in
 _KEY_S = 90
 
 
-def node_and_cache(pool, home, **settings):
-    node = node_in(home, **settings)
-    if home == "embedded":
+def node_and_cache(pool, mode, **settings):
+    node = node_in(mode, **settings)
+    if mode == "embedded":
         return node, node.register(list(torch.from_numpy(pool)))
     cache = node.allocate(len(pool), pool.shape[1:], torch.uint8)
     for tensor, values in zip(cache.tensors, pool, strict=True):
@@ -20,16 +20,16 @@ def node_and_cache(pool, home, **settings):
     return node, cache
 
 
-def source(w, pipe, home):
-    node, cache = node_and_cache(w.source(), home)
+def source(w, pipe, mode):
+    node, cache = node_and_cache(w.source(), mode)
     for request in range(w.repeats + 1):
         node.publish(str(request), cache.region(w.block_lists(request)[0]), ttl_s=_KEY_S)
     pipe.send(node.address)
     pipe.recv()
 
 
-def destination(w, pool, pipe, home, transport):
-    node, cache = node_and_cache(pool, home)
+def destination(w, pool, pipe, mode, transport):
+    node, cache = node_and_cache(pool, mode)
     link, keys = node.link(pipe.recv(), transport=transport), map(str, itertools.count())
 
     def pull(src, dst):
@@ -39,8 +39,8 @@ def destination(w, pool, pipe, home, transport):
     return pull
 
 
-def pushing_source(w, pipe, home, transport):
-    node, cache = node_and_cache(w.source(), home)
+def pushing_source(w, pipe, mode, transport):
+    node, cache = node_and_cache(w.source(), mode)
     link = node.link(pipe.recv(), transport=transport)
     while request := pipe.recv():
         key, src = request
@@ -52,8 +52,8 @@ def pushing_source(w, pipe, home, transport):
 class Pushed:
     """A destination whose source does the asking, and so the timing."""
 
-    def __init__(self, w, pool, pipe, home):
-        self._pipe, (self._node, self._cache) = pipe, node_and_cache(pool, home)
+    def __init__(self, w, pool, pipe, mode):
+        self._pipe, (self._node, self._cache) = pipe, node_and_cache(pool, mode)
         self.tensors = [tensor.numpy() for tensor in self._cache.tensors]
         self._keys = map(str, itertools.count())
         pipe.send(self._node.address)
@@ -69,15 +69,15 @@ class Pushed:
 
 
 CONTENDERS = {}
-for home in ("embedded", "standalone"):
+for mode in ("embedded", "standalone"):
     for transport in ("tcp", "local"):
-        CONTENDERS[f"kvlink-{home}-{transport}-pull"] = (
-            partial(source, home=home),
-            partial(destination, home=home, transport=transport),
+        CONTENDERS[f"kvlink-{mode}-{transport}-pull"] = (
+            partial(source, mode=mode),
+            partial(destination, mode=mode, transport=transport),
             {},
         )
-        CONTENDERS[f"kvlink-{home}-{transport}-push"] = (
-            partial(pushing_source, home=home, transport=transport),
-            partial(Pushed, home=home),
+        CONTENDERS[f"kvlink-{mode}-{transport}-push"] = (
+            partial(pushing_source, mode=mode, transport=transport),
+            partial(Pushed, mode=mode),
             {},
         )

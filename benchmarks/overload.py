@@ -37,9 +37,9 @@ def until_busy(make):
 class Host:
     """The program that loads the daemon. Each step gives how many things it dealt with."""
 
-    def __init__(self, home, folder):
-        control = {"control": f"ipc://{folder}/control"} if home == "embedded" else {}
-        self.node = node_in(home, **SETTINGS, **control)
+    def __init__(self, mode, folder):
+        control = {"control": f"ipc://{folder}/control"} if mode == "embedded" else {}
+        self.node = node_in(mode, **SETTINGS, **control)
         self.cache = self.node.allocate(1, (2, 64), torch.uint8)
         self.spare = self.node.allocate(1, (2, 64), torch.uint8)
         self.views = []
@@ -105,10 +105,10 @@ def longest_check_ms(peer, link, step):
         return count, longest.result()
 
 
-def rows(home):
+def rows(mode):
     with (
         tempfile.TemporaryDirectory() as folder,
-        Child(Host, home, folder) as host,
+        Child(Host, mode, folder) as host,
         Child(Clients) as clients,
         kvlink.start(**SETTINGS) as peer,
         node_in("standalone") as silent,
@@ -131,13 +131,13 @@ def rows(home):
         for name, step in steps.items():
             count, ms = longest_check_ms(peer, link, step)
             met = ms <= MOST_MS and not peer.status()["errors"]
-            yield {"home": home, "step": name, "count": count, "longest_ms": ms, "met": met}
+            yield {"mode": mode, "step": name, "count": count, "longest_ms": ms, "met": met}
 
 
 if __name__ == "__main__":
     met = True
-    for home in sys.argv[1:] or ("embedded", "standalone"):
-        for row in rows(home):
+    for mode in sys.argv[1:] or ("embedded", "standalone"):
+        for row in rows(mode):
             print(json.dumps(row), flush=True)
             met &= row["met"]
     sys.exit(not met)

@@ -31,11 +31,11 @@ CASES = {
 BASELINES = {"NHD to HND": "plain, 8 heads", "2 of 8 heads": "plain, 2 heads"}
 
 
-def make(node, home, axes, heads, blocks, model_heads):
+def make(node, mode, axes, heads, blocks, model_heads):
     sizes = {"kv": 2, "block": blocks, "token": BLOCK, "head": heads, "dim": DIM}
     shape = [sizes[axis] for axis in axes.split()]
     shard = kvlink.Shard(LAYERS, model_heads, tp_size=model_heads // heads)
-    if home == "standalone":
+    if mode == "standalone":
         return node.allocate(LAYERS, shape, torch.bfloat16, axes=axes, shard=shard)
     pool = torch.from_numpy(np.ones((LAYERS, *shape), np.int16)).view(torch.bfloat16)
     return node.register(list(pool), axes=axes, shard=shard)
@@ -48,11 +48,11 @@ def pattern(shape, layer):
 
 
 class Source:
-    def __init__(self, home):
-        self.home, self.node, self.caches = home, node_in(home, max_staging_bytes=STAGING_BYTES), []
+    def __init__(self, mode):
+        self.mode, self.node, self.caches = mode, node_in(mode, max_staging_bytes=STAGING_BYTES), []
 
     def add(self, axes, heads, blocks):
-        cache = make(self.node, self.home, axes, heads, blocks, heads)
+        cache = make(self.node, self.mode, axes, heads, blocks, heads)
         for layer in (0, LAYERS - 1):
             tensor = cache.tensors[layer]
             tensor.view(torch.int16).copy_(pattern(tensor.shape, layer))
@@ -61,11 +61,11 @@ class Source:
 
 
 class Case:
-    def __init__(self, source, node, home, src, dst, blocks):
+    def __init__(self, source, node, mode, src, dst, blocks):
         self.node, self.src, self.dst, self.blocks = node, src, dst, blocks
         self.pool = blocks + blocks // 4
         self.address, self.id = source.add(*src, self.pool)
-        self.cache = make(node, home, *dst, self.pool, src[1])
+        self.cache = make(node, mode, *dst, self.pool, src[1])
         self.rng = np.random.default_rng(0)
 
     def pull(self, blocks=None):
@@ -84,9 +84,9 @@ class Case:
                 sys.exit("wrong bytes")
 
 
-def speeds(home):
-    with Child(Source, home) as source, node_in(home) as node:
-        cases = {name: Case(source, node, home, *case) for name, case in CASES.items()}
+def speeds(mode):
+    with Child(Source, mode) as source, node_in(mode) as node:
+        cases = {name: Case(source, node, mode, *case) for name, case in CASES.items()}
         for transport in ("tcp", "local"):
             node.link(next(iter(cases.values())).address, transport=transport)
             rounds = [{name: case.pull() for name, case in cases.items()} for _ in range(12)][1:]
@@ -96,7 +96,7 @@ def speeds(home):
             for name, plain in BASELINES.items():
                 ratio = median[name] / median[plain]
                 yield {
-                    "case": f"{name}, {home}, {transport}",
+                    "case": f"{name}, {mode}, {transport}",
                     "GB/s": round(median[name], 2),
                     "plain GB/s": round(median[plain], 2),
                     "ratio": round(ratio, 2),
