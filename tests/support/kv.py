@@ -110,7 +110,7 @@ class KV:
                 values.append(_narrow(number, plane.dtype))
                 plane.copy_(values[-1])
             self.reference[layer] = torch.stack(values)
-        return self
+        return self._finished()
 
     def poison(self):
         for layer in self.spec.layer_ids:
@@ -119,6 +119,13 @@ class KV:
                 plane.fill_(POISON)
             shape = (len(planes), *planes[0].shape)
             self.reference[layer] = torch.full(shape, POISON, dtype=planes[0].dtype)
+        return self._finished()
+
+    def _finished(self):
+        """Wait for a device, since a peer that names the cache by id does not."""
+        for layer in self.spec.layer_ids[:1]:
+            for plane in self.planes(layer)[:1]:
+                plane[(slice(1),) * plane.dim()].cpu()
         return self
 
     def region(self, *args, **kwargs):
