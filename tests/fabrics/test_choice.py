@@ -80,6 +80,13 @@ def test_nixls_build_is_that_of_torchs_cuda(monkeypatch, cuda, build):
     assert nixl._bindings().n == build
 
 
+def test_where_the_extra_is_the_wrong_build_of_nixl_the_error_names_the_right_one(monkeypatch):
+    monkeypatch.setattr(nixl.runpy, "run_path", lambda path: {"cuda": "13.0"})
+    monkeypatch.setitem(sys.modules, "nixl_cu13._bindings", None)
+    with pytest.raises(kvlink.InvalidRequestError, match="pip install nixl-cu13"):
+        nixl._bindings()
+
+
 @pytest.mark.parametrize(
     ("tls", "gpu", "used", "guarded"),
     [
@@ -88,6 +95,9 @@ def test_nixls_build_is_that_of_torchs_cuda(monkeypatch, cuda, build):
         ("tcp,cuda_copy", True, "tcp,cuda_copy", True),
         ("rc,cuda", True, "rc,cuda", False),
         ("^sm", True, "^sm", False),
+        ("tcp,sm,self", True, "tcp,sm,self,cuda_copy", True),
+        ("tcp,dc_x", False, "tcp,dc_x", False),
+        ("all", True, "all", False),
     ],
 )
 def test_nixl_starts_with_any_list_of_transports_and_guards_tcp(

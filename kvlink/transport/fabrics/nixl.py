@@ -19,10 +19,12 @@ from kvlink.transport.fabrics.library import Library, Registration, Status, has_
 from kvlink.types import Ints
 from kvlink.wire.peer import Ticket
 
+_EXTRAS_BUILD = "12"  # the CUDA of the build that the nixl extra installs
 _MAX_LEFT_OPEN = 256
 _IDLE_POLL_US = 10_000  # events wake the progress thread sooner
 _PCI = Path("/sys/bus/pci/devices")
 _CUDA_TLS = {"cuda", "cuda_copy", "cuda_ipc", "gdr_copy"}
+_HOST_TLS = {"tcp", "self", "sm", "shm", "mm", "posix", "sysv", "cma"}  # in which no card writes
 
 
 def _torch_cuda() -> str | None:
@@ -37,11 +39,16 @@ def _torch_cuda() -> str | None:
 def _bindings() -> Any:
     """Beneath `nixl_agent`, whose progress thread always spins. The build must match torch's."""
     cuda, errors = _torch_cuda(), []
-    for major in [cuda.partition(".")[0]] if cuda else ("13", "12"):
+    for major in [cuda.partition(".")[0]] if cuda else ("13", _EXTRAS_BUILD):
         try:
             return importlib.import_module(f"nixl_cu{major}._bindings")
         except ImportError as error:
             errors.append(error)
+    if major != _EXTRAS_BUILD:
+        raise InvalidRequestError(
+            f"transport 'nixl' needs the build for torch's CUDA {cuda} "
+            f"(pip install nixl-cu{major}): {errors[-1]}"
+        )
     raise missing("nixl", errors[-1])
 
 
@@ -50,7 +57,7 @@ def _transports() -> set[str]:
 
 
 def _without_rdma() -> bool:
-    return _transports() - _CUDA_TLS <= {"tcp", "self"} or not has_rdma()
+    return _transports() <= _HOST_TLS | _CUDA_TLS or not has_rdma()
 
 
 def _has_nvidia_gpu() -> bool:
