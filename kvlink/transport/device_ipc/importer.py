@@ -89,8 +89,12 @@ class Importer:
         return "; ".join(imported.whys.values()) or "no device is open"
 
     def _map(self, imported: _Import, device: "Accelerator") -> bool:
-        with self._mapping:
-            if device.name not in imported.ours and device.name not in imported.whys:
+        def untried() -> bool:
+            return device.name not in imported.ours and device.name not in imported.whys
+
+        # Pinning a large cache holds the lock for seconds, which reads of others must not wait out.
+        with self._mapping if untried() else contextlib.nullcontext():
+            if untried():
                 try:
                     with contextlib.ExitStack() as closing:
                         storages = self._open(imported.export, device, closing)

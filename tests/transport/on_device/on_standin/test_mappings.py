@@ -130,6 +130,24 @@ def test_each_of_our_devices_reads_a_peer_whether_or_not_it_can_map_it(engine, n
         assert pulled(d, p.address, src, dst) == ("device_ipc",)
 
 
+def test_a_read_does_not_wait_while_another_of_the_peers_caches_is_mapped(
+    engine, node, device, pulled, monkeypatch
+):
+    p, d = engine(device, 6), node()
+    src, dst = p.source(), kv.poisoned(d, device=device)
+    d.link(p.address)
+    pinning, go_on, pin = threading.Event(), threading.Event(), memory.pin
+    monkeypatch.setattr(
+        memory, "pin", lambda *a, **k: pinning.set() or (go_on.wait() and pin(*a, **k))
+    )
+    try:
+        p.source("large", device="cpu", allocated=True)
+        assert pinning.wait(WAIT_S)
+        assert pulled(d, p.address, src, dst) == ("device_ipc",)
+    finally:
+        go_on.set()
+
+
 def test_a_client_and_its_daemon_may_number_their_devices_differently(
     fleet, node, kind, monkeypatch
 ):
