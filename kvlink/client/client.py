@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from msgspec.structs import replace
+
 from kvlink import settings
 from kvlink.cache import layout as layouts
 from kvlink.cache.memory import Memory, fits
@@ -44,7 +46,12 @@ def start(
     from kvlink.client.embedded import Embedded
 
     given = {"listen": listen, "secret": secret, "control": control and os.fspath(control)}
-    return Client(Embedded.open(settings.parse(given | options)))
+    parsed = settings.parse(given | options)
+    if parsed.devices:  # here, since the daemon's threads do not have the caller's current device
+        from kvlink.cache.memory.device import resolve
+
+        parsed = replace(parsed, devices=",".join(map(resolve, settings.listed(parsed.devices))))
+    return Client(Embedded.open(parsed))
 
 
 def connect(control: str, *, timeout_s: float = 5, secret: str | None = None) -> "Client":
@@ -152,7 +159,7 @@ class Client:
             axes = list(itertools.compress(axes, kept))
         layout = layouts.describe(forms, len(entries), axes, block_size, shard)
         call = self._registration(layout, arguments.tag(tag), memory)
-        allocated = self._daemon.call(call)
+        allocated = self._daemon.call(call, _ALLOCATE_S)
         self._caches[allocated.cache_id] = CacheInfo(layout, memory.device, None)
         return Cache(self._daemon, allocated.cache_id, entries, tag, self._caches)
 

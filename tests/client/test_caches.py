@@ -1,12 +1,15 @@
 """Allocate, register, free, tag and copy."""
 
 import gc
+import time
 import weakref
 
 import pytest
 import torch
 
 import kvlink
+from kvlink.client import connection
+from kvlink.transport.paths import Paths
 from tests.support import kv
 from tests.support.kv import CONTIGUOUS, LARGE, PAGED
 from tests.support.nodes import WAIT_S, until
@@ -133,3 +136,14 @@ def test_a_copy_onto_itself_is_refused_even_through_an_alias(node):
         with pytest.raises(kvlink.InvalidRequestError, match="overlap"):
             node.copy(cache.region([1, 2]), into.region([2, 3])).result(WAIT_S)
     cache.verify()
+
+
+def test_registration_may_take_as_long_as_allocation(fleet, monkeypatch):
+    """It may compile a kernel, pin memory and register it with a fabric."""
+    node = fleet.node()
+    with monkeypatch.context() as patch:
+        patch.setattr(connection.Connection.call, "__defaults__", (0.01,))
+        patch.setattr(connection, "_GRACE_S", 0)
+        patch.setattr(Paths, "prepare", lambda *_: time.sleep(0.2))
+        cache = node.register([torch.zeros(4, 8)])
+    assert cache_ids(node) == [cache.id]

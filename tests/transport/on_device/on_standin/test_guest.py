@@ -54,6 +54,13 @@ def test_no_context_opens_on_another_device(engine, node, kind, pulled):
     assert p("sorted(__import__('standin').rules.contexts)") == [1]
 
 
+def test_a_device_with_no_index_in_the_settings_is_the_callers(node, kind):
+    before = set(memory.blocks)
+    with torch.get_device_module(kind).device(2):
+        node(devices=kind)
+    assert {block.index for at, block in memory.blocks.items() if at not in before} == {2}
+
+
 def test_starting_and_closing_leave_the_callers_thread_as_it_was(node, kind):
     before = vars(rules.thread).copy()
     with node(devices=f"{kind}:1") as started:
