@@ -1,10 +1,13 @@
 """The threads that run done callbacks: a bounded number, which go when there is nothing to do."""
 
 import contextlib
+import logging
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
+
+log = logging.getLogger("kvlink")
 
 MAX_THREADS = 64
 _IDLE_S = 1.0
@@ -43,7 +46,10 @@ class _Pool:
                     self._threads -= 1
                     return
                 action = self._waiting.popleft()
-            action()
+            try:
+                action()
+            except BaseException:  # `sys.exit` in a callback must not cost the pool a thread
+                log.exception("a done callback failed")
             del action
 
 

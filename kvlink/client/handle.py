@@ -72,14 +72,14 @@ class Handle(Future[T]):
             raise self.exception()  # type: ignore[misc]
         return self._outcome  # type: ignore[return-value]
 
-    def add_done_callback(self, fn: Callable[[Self], object]) -> None:
-        """Call `fn(handle)` at the end, on a thread where it may block. If it has ended, now."""
-        call = _Callback(self, fn)
+    def add_done_callback(self, callback: Callable[[Self], object]) -> None:
+        """Call `callback(handle)` at the end, on a thread where it may block, or else now."""
+        call = _Callback(self, callback)
         if not self._on_end(call):
             call.now()
 
-    def remove_done_callback(self, fn: Callable[[Self], object]) -> int:
-        found = [w for w in list(self._wakers) if isinstance(w, _Callback) and w.fn == fn]
+    def remove_done_callback(self, callback: Callable[[Self], object]) -> int:
+        found = [w for w in list(self._wakers) if isinstance(w, _Callback) and w.fn == callback]
         return sum(map(self._forget, found))
 
     def __await__(self) -> Generator[Any, None, T]:

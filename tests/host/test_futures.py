@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures as futures
+import sys
 import threading
 
 import pytest
@@ -104,3 +105,25 @@ def test_a_pull_can_wait_for_its_key(any_pair):
     with pytest.raises(kvlink.DeadlineError, match="has not published key 'never'"):
         any_pair.d.pull(link, "never", dst.region([3]), wait=True, timeout_s=0.1).result(WAIT_S)
     dst.verify()
+
+
+def test_a_callback_can_be_given_by_name(pair):
+    (lease,), ran = leases(pair, 1), threading.Event()
+    lease.add_done_callback(callback=lambda _: ran.set())
+    lease.add_done_callback(callback=print)
+    assert lease.remove_done_callback(callback=print) == 1
+    lease.cancel()
+    assert ran.wait(WAIT_S)
+
+
+def test_callbacks_still_run_after_more_have_exited_than_the_pool_has_threads(pair, caplog):
+    *exiting, last = leases(pair, callbacks.MAX_THREADS + 2)
+    for lease in exiting:
+        lease.add_done_callback(sys.exit)
+        lease.cancel()
+    ran = threading.Event()
+    last.add_done_callback(lambda _: ran.set())
+    last.cancel()
+    assert ran.wait(WAIT_S)
+    until(lambda: caplog.messages.count("a done callback failed") == len(exiting))
+    caplog.clear()
