@@ -86,7 +86,7 @@ class Heartbeat:
         if now < self._next_beat:
             return False
         if (stalled_s := now - self._next_beat) > interval_s:  # what stopped us may have stopped it
-            self._heard += stalled_s
+            self._heard = min(now, self._heard + stalled_s)
         self._next_beat = now + interval_s * 0.9
         self.hear()
         if not self._closed and now - self._heard > self._patience_s:
