@@ -78,14 +78,22 @@ class CurveServer:
     def __init__(self, runtime: Runtime, *, routes: bool) -> None:
         self._runtime, self._routes = runtime, routes
         self.socket = new_socket(zmq.ROUTER if routes else zmq.XPUB)
+        self._port: socket.socket | None = None
 
     def bind(self, endpoint: str, secret: str, limit: int, backlog: int) -> str:
         sock = self.socket
         sock.ipv6, sock.maxmsgsize, sock.sndhwm = "[" in endpoint, limit, backlog
         sock.curve_secretkey, sock.curve_server = server_key(secret), True
         sock.set(zmq.ROUTER_MANDATORY if self._routes else zmq.XPUB_VERBOSE, 1)
+        # libzmq listens on a socket of ours, since a forked child would keep one that it made.
+        host, port = address.split(where := resolved(endpoint))
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        options = {"family": family, "backlog": 1024, "dualstack_ipv6": host == "::"}
+        self._port = descriptors.own(socket.create_server, (host, port), **options)
+        self._port.setblocking(False)
         try:
-            sock.bind(resolved(endpoint))
+            sock.set(zmq.USE_FD, self._port.fileno())
+            sock.bind(where)
         except zmq.ZMQError as error:
             raise OSError(error.errno, error.strerror) from None
         return sock.get_string(zmq.LAST_ENDPOINT)
@@ -107,6 +115,8 @@ class CurveServer:
     def close(self) -> None:
         with self._runtime.lock:
             self._runtime.unwatch(self.socket)
+            if self._port is not None:
+                self._port.detach()  # libzmq closes it
             self.socket.close(_LINGER_MS)
         self.socket.context.term()
 

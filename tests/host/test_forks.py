@@ -5,6 +5,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 
 import pytest
 import torch
@@ -97,3 +98,21 @@ def test_forks_in_the_middle_of_transfers_disturb_neither_parent_nor_child(pair)
     assert set(moved) == {None}
     dst.receives(src, [1], [2])
     dst.verify()
+
+
+def test_a_child_does_not_keep_the_tcp_ports_of_control_and_events(fleet):
+    node = fleet.node(control="tcp://127.0.0.1:0", events="tcp://127.0.0.1:0", secret="s")
+    ports = {name: node.status()[name] for name in ("control", "events")}
+    hearing, telling = os.pipe()
+    if not (child := os.fork()):
+        os.write(telling, b"+")
+        time.sleep(600)
+        os._exit(0)
+    fleet.callback(os.waitpid, child, 0)
+    fleet.callback(os.kill, child, signal.SIGKILL)
+    os.read(hearing, 1)
+    for fd in (hearing, telling):
+        os.close(fd)
+    node.close()
+    fleet.node(**ports, secret="s")
+    kvlink.connect(ports["control"], secret="s").close()
