@@ -90,8 +90,8 @@ class Connection:
         handle = self.start(call)
         try:
             return handle.result(timeout_s + _GRACE_S)
-        except TimeoutError:
-            raise DeadlineError(f"the daemon did not answer within {timeout_s:g} s") from None
+        except TimeoutError as late:
+            raise DeadlineError(f"the daemon did not answer within {timeout_s:g} s") from late
 
     def acknowledged(self, id: int, call: control.Call[R], handle: Handle[R]) -> None:
         """Submit, and wait until the call has taken effect. Raises if it was refused."""
@@ -99,9 +99,9 @@ class Connection:
         self.submit(id, call, handle)
         try:
             ack.result(DAEMON_S)
-        except TimeoutError:
+        except TimeoutError as late:
             handle.cancel()
-            raise DeadlineError(f"the daemon did not answer within {DAEMON_S:g} s") from None
+            raise DeadlineError(f"the daemon did not answer within {DAEMON_S:g} s") from late
 
     def answered(self, id: int, outcome: Any) -> None:
         """Whoever takes a handle out of its table ends it, so that happens once."""

@@ -72,8 +72,8 @@ class Embedded(Connection):
         if os.getpid() == self.pid:
             self.closed = self.closed or ClosedError("the client has closed")
             self._runtime.post(self._stop)
-            self._stopped.result()
-        atexit.unregister(self.close)
+            with contextlib.suppress(TimeoutError):  # in a finalizer on the daemon's own thread
+                self._stopped.result()
 
     def _stop(self) -> None:
         with self._runtime.lock:
@@ -85,4 +85,5 @@ class Embedded(Connection):
         finally:
             collector.note(self, 0, self._runtime.now())
             self.end_all(ClosedError("the client has closed"))
+            atexit.unregister(self.close)
             self._stopped._end(None)

@@ -16,6 +16,7 @@ from typing import Any, Self, TypeVar
 
 from kvlink.client.callbacks import pool
 from kvlink.errors import KVLinkError
+from kvlink.runtime.workers import this_thread
 
 log = logging.getLogger("kvlink")
 
@@ -52,6 +53,8 @@ class Handle(Future[T]):
 
     def exception(self, timeout: float | None = None) -> KVLinkError | None:
         if not self._done:
+            if this_thread.needed:
+                raise TimeoutError("a finalizer on one of kvlink's threads cannot wait; it goes on")
             gate = threading.Lock()
             gate.acquire()
             wait_s = -1 if timeout is None else min(max(0, timeout), threading.TIMEOUT_MAX)

@@ -88,7 +88,7 @@ class Readiness:
     """
 
     def __init__(self) -> None:
-        self._lock, self._new = threading.Lock(), queue.SimpleQueue[_Work]()
+        self._new = queue.SimpleQueue[_Work]()
         self._thread: threading.Thread | None = None
 
     def events(self, devices: Iterable[str], ready: DeviceEvent | None) -> list[DeviceEvent]:
@@ -118,15 +118,15 @@ class Readiness:
         return seen
 
     def _add(self, work: _Work) -> None:
-        with self._lock:
-            if self._thread is None:
-                thread = threading.Thread(target=self._poll, name="kvlink-ready", daemon=True)
-                try:
-                    thread.start()
-                except RuntimeError as error:
-                    raise CapacityError(f"cannot wait for the device: {error}") from None
-                self._thread = thread  # if an interrupt skips this, two threads poll for a while
-            self._new.put(work)
+        """It takes no lock, for a signal handler's sake. So two threads may poll for a while."""
+        self._new.put(work)
+        if not ((thread := self._thread) and thread.is_alive()):
+            thread = threading.Thread(target=self._poll, name="kvlink-ready", daemon=True)
+            self._thread = thread
+            try:
+                thread.start()
+            except RuntimeError as error:
+                raise CapacityError(f"cannot wait for the device: {error}") from None
 
     def _poll(self) -> None:
         waiting: list[_Work] = []
@@ -139,10 +139,11 @@ class Readiness:
                     waiting.append(self._new.get_nowait())
             except queue.Empty:
                 pause_s = min(1.5 * pause_s, _LONGEST_PAUSE_S)
-            with self._lock:
-                if not waiting and self._new.empty():
-                    self._thread = None
+            if not waiting:
+                self._thread = None  # first, so that whoever adds after our last look starts one
+                if self._new.empty():
                     return
+                self._thread = threading.current_thread()
             waiting = [work for work in waiting if not work.over()]
 
 

@@ -16,6 +16,7 @@ from kvlink.client.sockets import ControlSocket, Received, UnixSocket, ZmqSocket
 from kvlink.errors import AuthError, BusyError, ClosedError, InvalidRequestError, LinkError
 from kvlink.runtime import descriptors
 from kvlink.runtime.channel import too_long
+from kvlink.runtime.workers import this_thread
 from kvlink.wire import control
 
 _CLOSE_S = 5.0
@@ -94,7 +95,7 @@ class Standalone(Connection):
         self._socket.send(body)
 
     def _run(self) -> None:
-        error = ClosedError("the client failed")
+        error, this_thread.needed = ClosedError("the client failed"), True
         try:
             while True:
                 for received in self._socket.receive(control.PING_S):

@@ -15,7 +15,7 @@ from kvlink.runtime.channel import Channel
 from kvlink.runtime.gil import SwitchInterval
 from kvlink.runtime.logqueue import LogQueue
 from kvlink.runtime.timers import Timers
-from kvlink.runtime.workers import Task, Workers, next_up
+from kvlink.runtime.workers import Task, Workers, next_up, this_thread
 
 _JOIN_S = 1.0
 
@@ -139,6 +139,7 @@ class Threads(Runtime):
         return sockets.dial(address, timeout_s)
 
     def _keep_time(self) -> None:
+        this_thread.needed = True
         while not self._stopped:
             try:
                 with self.lock:

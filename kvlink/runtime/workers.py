@@ -64,6 +64,7 @@ class Workers:
             raise
 
     def _work(self) -> None:
+        this_thread.needed = True
         while self._work_once():
             pass
 
@@ -105,3 +106,12 @@ class _NextUp(threading.local):
 
 
 next_up = _NextUp()
+
+
+class _ThisThread(threading.local):
+    """The garbage collector may run a user's finalizer on any thread, and that may call kvlink."""
+
+    needed = False  # for handles to end, so it must not wait for one
+
+
+this_thread = _ThisThread()

@@ -4,6 +4,8 @@ import contextlib
 import faulthandler
 import itertools
 import sys
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -105,3 +107,37 @@ def test_a_signals_handler_may_close_the_client_anywhere_in_a_call(fleet, daemon
             break
         until(lambda leases=leases: all(lease.done() for lease in leases), "the lease to end")
     assert step > 200
+
+
+def test_a_finalizer_on_one_of_our_threads_may_cancel_and_close(fleet, mode):
+    """The garbage collector runs on whichever thread allocates, even under the daemon's lock."""
+    node, finished = fleet.node(mode), threading.Event()
+    region = node.allocate(1, (2, 8), torch.uint8).region([0])
+    expect = node.expect("k", region, timeout_s=600)
+
+    class Engine:
+        def __del__(self):
+            expect.cancel()
+            with pytest.raises(TimeoutError, match="finalizer"):
+                expect.result()
+            node.close()
+            finished.set()
+
+    lease, engines = node.publish("dropped", region), [Engine()]
+    assert lease._on_end(engines.clear)
+    lease.cancel()
+    assert finished.wait(WAIT_S)
+    assert isinstance(expect.exception(WAIT_S), kvlink.CancelledError | kvlink.ClosedError)
+
+
+def test_a_signals_handler_may_wait_for_a_device_while_its_thread_does(fleet):
+    node, keys, leases = fleet.node(), map(str, itertools.count()), []
+    region = node.allocate(1, (2, 8), torch.uint8).region([0])
+
+    def publish():
+        leases.append(node.publish(next(keys), region, ready=SimpleNamespace(query=lambda: True)))
+
+    assert everywhere(publish, publish, stride=7) > 30
+    into = node.allocate(1, (2, 8), torch.uint8).region([0])
+    node.pull(node.address, str(len(leases) - 1), into).result(WAIT_S)
+    node.abort(all=True)

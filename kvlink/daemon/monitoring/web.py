@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from kvlink.runtime import descriptors
+from kvlink.runtime.workers import this_thread
 
 _MAX_CONNECTIONS = 32  # each has a thread; a newcomer beyond them ends the oldest
 _PAUSE_S = 0.05
@@ -65,6 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         path, status, kind = self.path.partition("?")[0], HTTPStatus.OK, "text/plain"
         if path == "/metrics":
+            this_thread.needed = True  # it takes the daemon's lock
             encode, kind = choose_encoder(self.headers.get("Accept", ""))
             body = encode(self.server.registry)
         elif path != "/healthz":
