@@ -34,22 +34,22 @@ class Source:
         return self.node.address
 
 
-def steps_per_s(beside):
-    """Of about a millisecond each."""
+def share_lost(beside):
+    """Of the time in which it would step. The rate of steps varies too much with the machine."""
     stop = threading.Event()
     other = threading.Thread(target=beside, args=(stop,))
     other.start()
-    steps, start = 0, time.perf_counter()
+    start, stepped = time.perf_counter(), time.thread_time()
     while (took := time.perf_counter() - start) < SPAN_S:
         sorted({str(n): n for n in range(5000)})
-        steps += 1
+    stepped = time.thread_time() - stepped
     stop.set()
     other.join()
-    return steps / took
+    return 1 - stepped / took
 
 
 def trial(address, key, interval_s):
-    """The share of its steps that the engine loses, and a pull's median time."""
+    """The share of its time that the engine loses, and a pull's median time."""
     with kvlink.start(switch_interval_s=interval_s) as node:
         cache = node.register(list(torch.zeros(SHAPE, dtype=torch.uint8)))
         link, into = node.link(address, transport="tcp"), cache.region(range(BLOCKS[key]))
@@ -60,8 +60,7 @@ def trial(address, key, interval_s):
             while not stop.wait(PULL_EVERY_S - time.perf_counter() % PULL_EVERY_S):
                 pulls.append(node.pull(link, key, into))
 
-        alone, beside = steps_per_s(threading.Event.wait), steps_per_s(pull)
-        return 1 - beside / alone, statistics.median(each.result().seconds for each in pulls)
+        return share_lost(pull), statistics.median(each.result().seconds for each in pulls)
 
 
 if __name__ == "__main__":
@@ -73,5 +72,5 @@ if __name__ == "__main__":
                 seen.append(trial(source.address(), *case))
     for (key, interval_s), seen in cases.items():
         lost, pull_s = map(statistics.median, zip(*seen, strict=True))
-        figures = {"steps_lost_%": round(100 * lost, 1), "pull_ms": round(1e3 * pull_s, 1)}
+        figures = {"time_lost_%": round(100 * lost, 1), "pull_ms": round(1e3 * pull_s, 1)}
         print(json.dumps({"pull": key, "switch_interval_s": interval_s} | figures))

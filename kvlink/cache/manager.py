@@ -14,6 +14,8 @@ from kvlink.settings import Settings
 from kvlink.wire.peer import Layout
 
 _MAX_CACHES = 1 << 16
+_SETTLED = Signal()
+_SETTLED.fire()
 
 
 class Cache(Held):
@@ -23,7 +25,7 @@ class Cache(Held):
         self.device = memory.device
         self.owner = owner  # the memory was allocated for it: neither a view nor the engine's
         self.freed = self.asleep = False
-        self.transition: Signal | None = None  # the end of a sleep or a wake that is under way
+        self.settled = _SETTLED  # the end of its last sleep or wake
         self.epoch = 0  # counts the sleeps and new tags, after which old content is worthless
         self.gone = Signal()
         starts: dict[int, list[int]] = {}
@@ -95,8 +97,8 @@ class CacheManager:
         """Refuse its id from now on. It goes when its last key and transfer have ended."""
         if not cache.freed:
             cache.freed = True
-            if cache.transition is not None:
-                cache.transition.then(cache.hold(lambda _: None).drop)
+            if not cache.settled.fired:
+                cache.settled.then(cache.hold(lambda _: None).drop)
             cache.when_unheld(lambda: self._runtime.spawn(lambda: self._remove(cache)))
 
     def _remove(self, cache: Cache) -> None:

@@ -46,7 +46,7 @@ class Abort(Operation[Report]):
     def _stop_all(self) -> None:
         core = self._core
         links = core.links.inbound.values() if self._names is None else ()
-        work = [*core.keys.unended, *core.operations, *links]
+        work = itertools.chain(core.keys.unended, core.operations, links)
         self.runtime.for_each(work, lambda each: self.attempt(self._stop, each), self._look)
 
     def _stop(self, work: object) -> None:

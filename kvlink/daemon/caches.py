@@ -1,5 +1,6 @@
 """A client's calls about caches. The memory itself changes hands off the lock."""
 
+import itertools
 from collections.abc import Sequence
 
 from kvlink.cache import layout as layouts
@@ -117,10 +118,12 @@ class Sleep(Operation[None]):
         core, cache = self._core, self._core.caches.find(self._id)
         allocation = cache.memory.allocation
         sharers = core.caches.sharing(cache)
-        if any(each.transition is not None for each in sharers):
+        in_use = [each for each in sharers if each.holds or not each.settled.fired]
+        if not all(each.settled.fired for each in in_use):
             raise BusyError(f"cache {cache.id} is going to sleep or waking: try again after that")
         if allocation is None or not (cache.owner if self._asleep else allocation.given_back):
             allocation, sharers = None, [cache] if cache.asleep != self._asleep else []
+            in_use = sharers
         if not self._asleep:
             cache.memory.require_unmoved()
         else:
@@ -128,13 +131,13 @@ class Sleep(Operation[None]):
                 allocation.require_returnable()
             _require_unused(core, sharers, "put it to sleep")
         self._allocation, self._caches = allocation, sharers
-        self._holds = [each.hold(lambda _: None) for each in sharers if each.freed]
+        self._holds = [each.hold(lambda _: None) for each in in_use if each.freed]
         for each in sharers:
-            each.transition, each.asleep = self.ended, True
+            each.settled, each.asleep = self.ended, True
             each.epoch += self._asleep
         if self._asleep and allocation is not None:
             allocation.given_back = True
-        keys = [key for each in sharers if each.holds for key in core.keys.of(each)]
+        keys = itertools.chain.from_iterable(map(core.keys.of, in_use))
         self.pending += 1
         self.runtime.for_each(keys, core.keys.release, self._spawn)
 
@@ -150,13 +153,17 @@ class Sleep(Operation[None]):
             self._allocation.give_back()
 
     def advance(self) -> None:
-        for each in self._caches:
-            each.asleep = self._asleep
         if self._allocation is not None:
             self._allocation.given_back = self._asleep
+        self.pending += 1
+        self.runtime.for_each(self._caches, self._mark, self._marked)
+
+    def _mark(self, cache: Cache) -> None:
+        cache.asleep = self._asleep
+
+    def _marked(self) -> None:
+        self.pending -= 1
         self.decide(None)
 
     def finish(self, error: KVLinkError | None) -> None:
-        for each in self._caches:
-            each.transition = None
         self.runtime.for_each(self._holds, Hold.drop)

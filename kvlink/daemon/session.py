@@ -1,6 +1,7 @@
 """One client's calls, and what it owns. Everything here runs under the lock."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -226,7 +227,7 @@ class Session:
         if self._closed is None:
             self._closed = ClosedError("the client has closed")
             for_each = self._core.runtime.for_each
-            for_each([*self._operations, *self._keys], self._stop, self._end_if_quiet)
+            for_each(itertools.chain(self._operations, self._keys), self._stop, self._end_if_quiet)
             for_each(self._caches.values(), self._core.caches.free)
 
     def _stop(self, id: int) -> None:

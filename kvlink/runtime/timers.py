@@ -1,6 +1,6 @@
 """Deadlines. Nothing here reads a clock, so tests jump instead of sleeping."""
 
-import heapq
+import bisect
 import itertools
 import math
 from collections.abc import Callable
@@ -9,17 +9,21 @@ from dataclasses import dataclass
 
 @dataclass(slots=True, eq=False)
 class Timer:
+    when: float
+    order: int
     action: Callable[[], None] | None
 
 
 class Timers:
-    """A heap of actions. `wake` is called when one becomes due sooner than `next_due` last said."""
+    """`wake` is called when an action becomes due sooner than `next_due` last said.
+
+    They are kept in a sorted list. A heap would have to sweep out cancelled ones, all at once.
+    """
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._heap: list[tuple[float, int, Timer]] = []
+        self._sorted: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
-        self._cancelled = 0
         self._promised = math.inf
         self._urgent: tuple[float, Callable[[], None]] = math.inf, wake
 
@@ -30,37 +34,29 @@ class Timers:
             self._wake()
 
     def at(self, when: float, action: Callable[[], None]) -> Timer:
-        timer = Timer(action)
-        heapq.heappush(self._heap, (when, next(self._order), timer))
+        timer = Timer(when, next(self._order), action)
+        bisect.insort(self._sorted, (when, timer.order, timer))
         if when < self._promised:
             self._promised = when
             self._wake()
         return timer
 
     def cancel(self, timer: Timer) -> None:
-        if timer.action is None:
-            return
-        timer.action = None
-        self._cancelled += 1
-        if self._cancelled > 256 and 2 * self._cancelled > len(self._heap):
-            self._heap = [entry for entry in self._heap if entry[2].action is not None]
-            heapq.heapify(self._heap)
-            self._cancelled = 0
+        if timer.action is not None:
+            timer.action = None
+            del self._sorted[bisect.bisect_left(self._sorted, (timer.when, timer.order))]
 
     def pop_due(self, now: float) -> Callable[[], None] | None:
-        """The earliest action that is due, taken off the heap."""
+        """The earliest action that is due, which is then forgotten."""
         if self.next_due() > now or self._promised == math.inf:
             return None
         if self._urgent[0] <= now and self._urgent[0] != math.inf:
             urgent, self._urgent = self._urgent[1], (math.inf, self._wake)
             return urgent
-        timer = heapq.heappop(self._heap)[2]
+        timer = self._sorted.pop(0)[2]
         action, timer.action = timer.action, None
         return action
 
     def next_due(self) -> float:
-        while self._heap and self._heap[0][2].action is None:
-            heapq.heappop(self._heap)
-            self._cancelled -= 1
-        self._promised = min(self._urgent[0], self._heap[0][0] if self._heap else math.inf)
+        self._promised = min(self._urgent[0], self._sorted[0][0] if self._sorted else math.inf)
         return self._promised

@@ -32,5 +32,5 @@ def test_cancelled_actions_never_run_and_do_not_pile_up():
         timer = timers.at(when, lambda: "cancelled")
         timers.cancel(timer)
         timers.cancel(timer)
-    assert len(timers._heap) < 1000
+    assert len(timers._sorted) == 1
     assert fire(timers, 20_000) == ["kept"]
