@@ -97,12 +97,13 @@ class Standalone(Connection):
     def _run(self) -> None:
         error, this_thread.needed = ClosedError("the client failed"), True
         try:
+            starved = False
             while True:
-                for received in self._socket.receive(control.PING_S):
-                    self._take(received)
-                pool.grow()
-                if isinstance(self._socket, ZmqSocket):
-                    self._ping()
+                try:
+                    self._hear(starved)
+                except MemoryError:
+                    starved = True
+                    time.sleep(_LOOK_S)
         except ClosedError as ended:
             error = ended
         except InvalidRequestError as malformed:
@@ -111,6 +112,17 @@ class Standalone(Connection):
             self.end_all(error.with_traceback(None))
             self._socket.close()
             self._stopped._end(None)
+
+    def _hear(self, starved: bool) -> None:
+        """If we were `starved` of memory, an answer may be lost. Only a detach ends all safely."""
+        if starved and self.closed is None:
+            self.post(_DETACH_ID, control.Detach())
+            self.closed = ClosedError("the client ran out of memory, and has closed")
+        for received in self._socket.receive(control.PING_S):
+            self._take(received)
+        pool.grow()
+        if isinstance(self._socket, ZmqSocket):
+            self._ping()
 
     def _ping(self) -> None:
         now = time.monotonic()

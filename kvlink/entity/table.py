@@ -62,6 +62,11 @@ class EntityTable:
                         f"{entity.channel.name} sent {type(entity.message).__name__} out of turn"
                     )
                     entity.table.step(entity, self._failed(entity, LinkError(wrong)))
+                except MemoryError as raised:  # in a guard or an entry action
+                    if entity.state in AT_REST:
+                        entity.stop(typed(raised))
+                    else:
+                        entity.table.step(entity, self._failed(entity, typed(raised)))
                 if entity.state in AT_REST:
                     del self.working[entity]
                     return entity.error

@@ -10,6 +10,7 @@ Task = Callable[[], object]
 
 IDLE_S = 2.0  # how long a surplus thread waits for work
 _SPARE = 2
+_STARVED_S = 0.02
 
 
 class Workers:
@@ -65,8 +66,12 @@ class Workers:
 
     def _work(self) -> None:
         this_thread.needed = True
-        while self._work_once():
-            pass
+        wanted = True
+        while wanted:
+            try:
+                wanted = self._work_once()
+            except MemoryError:
+                time.sleep(_STARVED_S)
 
     def _work_once(self) -> bool:
         # Threads take turns, so a trickle of tasks would keep each from ever waiting IDLE_S.

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import kvlink
+from kvlink.entity.entity import Entity
 from tests.support import kv
 from tests.support.nodes import WAIT_S, Pair, until
 
@@ -144,3 +145,47 @@ def test_what_a_link_held_is_gone_when_unlink_returns(fleet, mode):
         pair.d.unlink(pair.p.address)
         assert memfds(ours) <= before[1]
     until(lambda: memfds(theirs) <= before[0], "the peer to let go too")
+
+
+def starve_once(monkeypatch, owner, name):
+    real, left = getattr(owner, name), [MemoryError()]
+
+    def starved(*arguments):
+        if left:
+            raise left.pop()
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, starved)
+
+
+@pytest.mark.parametrize("mode", ["standalone"])
+def test_a_client_that_loses_an_answer_for_want_of_memory_waits_for_its_daemon(pair, monkeypatch):
+    expect = pair.d.expect("k", pair.poisoned().region([0]))
+    take, served = pair.d._daemon._take, pair.served[1]
+
+    def freeze_and_starve(received):
+        monkeypatch.setattr(pair.d._daemon, "_take", take)
+        frozen.enter_context(served.stopped())
+        raise MemoryError
+
+    with contextlib.ExitStack() as frozen:
+        monkeypatch.setattr(pair.d._daemon, "_take", freeze_and_starve)
+        lost = pair.d.release("absent")
+        until(lambda: pair.d._daemon.closed, "the client to close")
+        assert not expect.done()  # the daemon could still write its blocks
+    assert {type(each.exception(WAIT_S)) for each in (expect, lost)} == {kvlink.ClosedError}
+
+
+@pytest.mark.parametrize("mode", ["embedded"])
+@pytest.mark.parametrize(
+    "place", [(Entity, "intact"), (Entity, "end_job"), (Entity, "rest"), (Entity, "receive")]
+)
+def test_a_transfer_that_meets_a_memory_error_ends_and_the_next_works(pair, monkeypatch, place):
+    src, dst = pair.source(), pair.poisoned()
+    pair.move("pull", src, ([1],), dst, ([2],))
+    pull = [pair.to_p(), src.remote([1]), dst.region([2])]
+    starve_once(monkeypatch, *place)
+    assert isinstance(pair.d.pull(*pull).exception(WAIT_S), kvlink.KVLinkError | None)
+    pair.d.pull(*pull).result(WAIT_S)
+    dst.receives(src, [1], [2])
+    dst.verify()
