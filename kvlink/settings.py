@@ -36,6 +36,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     peers: tuple[str, ...] = ()  # linked at the start, and kept linked
     drain_grace_s: Annotated[float, Meta(ge=0, le=1e6)] = 25.0  # Kubernetes kills after 30
     secret: str | None = None
+    second_secret: str | None = None  # peers may prove this one instead, while a fleet changes over
     insecure: bool = False  # allow an address other than loopback with no secret
     tls_cert: str | None = None  # PEM files; all three turn on mutual TLS for links
     tls_key: str | None = None
@@ -45,7 +46,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     transport: str = "auto"  # of links that are made on demand
     devices: str | None = None  # opened at the start, with commas; others at their first cache
 
-    metrics: str | None = None  # host:port of /metrics and /healthz
+    metrics: str | None = None  # host:port of /metrics, /healthz and /readyz
     events: str | None = None  # an endpoint, or "none"; None: beside an ipc:// control socket
     log_format: Literal["plain", "json"] = "plain"  # of `kvlink serve`, like the level
     log_level: Literal["debug", "info", "warning"] = "info"
@@ -68,7 +69,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_bench_bytes: Annotated[int, Meta(ge=0)] = 1024 * MIB  # 0: peers get no scratch cache
 
     def __repr__(self) -> str:
-        shown = msgspec.structs.asdict(self) | {"secret": self.secret and "..."}
+        hidden = {name: getattr(self, name) and "..." for name in ("secret", "second_secret")}
+        shown = msgspec.structs.asdict(self) | hidden
         return f"Settings({shown})"
 
 
@@ -123,4 +125,8 @@ def parse(values: Mapping[str, object]) -> Settings:
         )
     if settings.secret is not None and not settings.secret.strip():
         raise InvalidRequestError("the secret is empty: give one, or leave it unset")
+    if settings.second_secret is not None and not (
+        settings.secret and settings.second_secret.strip()
+    ):
+        raise InvalidRequestError("second_secret needs a secret beside it, and cannot be empty")
     return settings

@@ -108,7 +108,7 @@ def _typed(key: str, value: object, source: str) -> Any:
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError as error:
-        shown = "that" if key == "secret" else f"{value!r:.80}"
+        shown = "that" if key.endswith("secret") else f"{value!r:.80}"
         choices = get_args(kind) if get_origin(kind) is Literal else ()
         why = f"choose from {', '.join(choices)}" if choices else str(error).split(", got")[0]
         raise InvalidRequestError(f"{source} cannot be {shown}: {why.lower()}") from None

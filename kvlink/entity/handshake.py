@@ -38,7 +38,7 @@ class Handshake:
     def __init__(self, entity: Entity, settings: Settings, tls: Tls | None) -> None:
         self._entity, self._channel, self._tls = entity, entity.channel, tls
         self._secret, self._checksum = settings.secret, settings.checksum
-        self._transcript = b""
+        self._second_secret, self._transcript = settings.second_secret, b""
 
     def greet(self, entity: Asker, identity: Identity) -> None:
         """The asker's side."""
@@ -75,9 +75,7 @@ class Handshake:
             version = _agree(hello.version, hello.oldest_version)
             has_secret = self._secret is not None
             self._send(Challenge(version, secrets.token_bytes(16), has_secret, checksum))
-            expected = self._mac(b"asker")
-            if not hmac.compare_digest(self._receive(Proof).mac, expected):
-                raise AuthError("the secret is wrong")
+            self._require_proof()
             entity.identity, entity.first = hello.identity, hello.first
             with entity.runtime.lock:
                 entity.route = entity.owner.admit(entity, hello)
@@ -88,6 +86,15 @@ class Handshake:
             raise
         self._send(Welcome(identity, self._mac(b"server")))
         self._channel.version, self._channel.checksum = version, checksum
+
+    def _require_proof(self) -> None:
+        """We then prove the same one of our secrets that the asker did."""
+        said, proof = self._transcript, self._receive(Proof).mac
+        for secret in (self._secret, self._second_secret or self._secret):
+            if hmac.compare_digest(proof, _mac(secret, b"asker" + said)):
+                self._secret = secret
+                return
+        raise AuthError("the secret is wrong")
 
     def _opening(self) -> Hello:
         message = self._receive(Message)
@@ -131,9 +138,11 @@ class Handshake:
 
     def _mac(self, side: bytes) -> bytes:
         """Of everything said so far."""
-        if self._secret is None:
-            return b""
-        return hmac.digest(self._secret.encode(), side + self._transcript, "sha256")
+        return _mac(self._secret, side + self._transcript)
+
+
+def _mac(secret: str | None, text: bytes) -> bytes:
+    return b"" if secret is None else hmac.digest(secret.encode(), text, "sha256")
 
 
 def _agree(newest: int, oldest: int) -> int:

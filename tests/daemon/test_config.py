@@ -50,7 +50,9 @@ def test_every_setting_has_a_variable(env, field):
         choices = {"role": "decode", "fabrics": "nixl", "log_format": "json", "log_level": "debug"}
         value = (choices | {"transport": "tcp"}).get(field, "127.0.0.1:7")
     env(**{f"KVLINK_{field.upper()}": value})
-    assert load() == Settings(**{field: (value,) if isinstance(default, tuple) else value})
+    needed = {"secret": "the first"} if field == "second_secret" else {}
+    value = (value,) if isinstance(default, tuple) else value
+    assert load(**needed) == Settings(**needed, **{field: value})
 
 
 @pytest.mark.parametrize("field", Settings.__struct_fields__)

@@ -1,6 +1,7 @@
 """Nothing is served before the secret is proved, and nothing beyond what was published."""
 
 import contextlib
+import itertools
 import json
 import logging
 import pickle
@@ -14,6 +15,7 @@ import pytest
 import kvlink
 from kvlink import address
 from kvlink.runtime.channel import Channel
+from kvlink.settings import Settings
 from kvlink.transfer.leg import Leg
 from kvlink.wire import peer as protocol
 from tests.support import kv
@@ -52,6 +54,26 @@ def test_both_ends_need_the_same_secret(fleet, served, asked, cause):
     with pytest.raises(kvlink.AuthError, match=cause):
         d.link(p.address)
     assert not links(p, "in") and not links(d)
+
+
+def test_a_fleet_changes_its_secret_while_neighbours_in_the_change_still_link(fleet):
+    stages = [("old", None), ("old", "new"), ("new", "old"), ("new", None)]
+    nodes = [fleet.node(secret=first, second_secret=second) for first, second in stages]
+    for a, b in itertools.pairwise(nodes):
+        assert (a.link(b.address).address, b.link(a.address).address) == (b.address, a.address)
+    for asker, server in ((nodes[0], nodes[3]), (fleet.node(secret="third"), nodes[1])):
+        with pytest.raises(kvlink.AuthError, match="the secret is wrong"):
+            asker.link(server.address)
+
+
+@pytest.mark.parametrize(("first", "second"), [(None, SECRET), (SECRET, " ")])
+def test_a_second_secret_cannot_be_the_only_one_or_empty(first, second):
+    with pytest.raises(kvlink.InvalidRequestError, match="second_secret"):
+        kvlink.start(secret=first, second_secret=second)
+
+
+def test_settings_show_neither_secret():
+    assert SECRET not in repr(Settings(secret=SECRET, second_secret=SECRET))
 
 
 @pytest.mark.parametrize("mac", [b"", bytes(32)], ids=["no proof", "a wrong proof"])
