@@ -37,6 +37,7 @@ Outcome = Literal["pulled", "released", "expired", "landed"] | KVLinkError
 
 _REMEMBERED = 8192  # ended expects, whose layouts late ranks with nothing to send still ask for
 _LISTED = 1000
+_FATES = 1024  # ended leases, whose late readers are told what became of them
 _MAX_GROUPS = 64  # sizes of group that read one lease
 _MAX_RANKS = 1 << 16  # of one group
 
@@ -164,6 +165,7 @@ class Keys:
         self._watchers: dict[str, dict[object, tuple[Action, Timer]]] = {}
         self._ended: OrderedDict[str, tuple[Extent, ...]] = OrderedDict()
         self._unfinished: deque[int] = deque(maxlen=_REMEMBERED)  # serials that expired unready
+        self._fates: OrderedDict[int, str] = OrderedDict()  # by the hash of a name
         self._holds: dict[Cache, dict[Key, Hold]] = {}
         self.live: dict[str, Key] = {}
         self.unended: dict[Key, None] = {}  # the live ones, and closed ones that are still held
@@ -198,6 +200,7 @@ class Keys:
         key.serial = next(self._serials)
         self.live[key.name], self.unended[key] = key, None
         self._ended.pop(key.name, None)
+        self._fates.pop(hash(key.name), None)
         self._arm(key)
         self._observer.key_added(key)
         self.changed(key)
@@ -258,6 +261,8 @@ class Keys:
             self.check_name(name)
             if serial and serial in self._unfinished:
                 raise DeadlineError(f"key {name!r} expired with layers that never became ready")
+            if not serial and (fate := self._fates.get(hash(name))):
+                raise NotFoundError(f"no key {name!r}: it has {fate}")
             raise NotFoundError(
                 f"key {name!r} has ended since this transfer began"
                 if serial
@@ -336,6 +341,10 @@ class Keys:
             del self.live[key.name]
             if isinstance(key, Expect):
                 self._remember(key)
+            elif isinstance(outcome, str):
+                self._fates[hash(key.name)] = outcome if outcome == "expired" else f"been {outcome}"
+                if len(self._fates) > _FATES:
+                    self._fates.popitem(last=False)
             self.changed(key)
             key.when_unheld(functools.partial(self._end, key))
         if revoke:

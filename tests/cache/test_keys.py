@@ -286,3 +286,11 @@ def test_a_layers_waiter_is_told_when_that_layer_has_landed(world):
     assert told == {1: None}
     key.coverage.end(error := CancelledError())
     assert told == {1: None, 2: error}
+
+
+@pytest.mark.parametrize("fate", ["expired", "been pulled", "been released"])
+def test_a_late_reader_is_told_what_became_of_a_lease(fate):
+    world = World()
+    world.keys.close(world.key(Lease), fate.removeprefix("been "))
+    with pytest.raises(NotFoundError, match=f"no key 'k': it has {fate}$"):
+        world.keys.get("k")
