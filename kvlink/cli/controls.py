@@ -1,12 +1,13 @@
 """Commands that steer a running daemon: pause, resume, abort, drain, role, sleep and wake."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from kvlink.cli import show
-from kvlink.cli.options import Config, Control, Json, connect
+from kvlink.cli.options import Config, Control, Json, connect, connect_all
 from kvlink.client.cache import set_asleep
 
 _CACHE = typer.Argument(metavar="CACHE", min=0, max=1 << 62, help="An id from `kvlink status`.")
@@ -49,13 +50,19 @@ def drain(
         float | None,
         typer.Option(metavar="SECONDS", help="Default: the daemon's drain_grace_s."),
     ] = None,
+    all: Annotated[bool, typer.Option("--all", help="The daemons of all engine workers.")] = False,
     control: Control = None,
     config: Config = None,
     json: Json = False,
 ) -> None:
     """Take no new work, serve what is published, and then stop."""
-    with connect(control, config) as node:
-        found = node.drain(grace)
+    if all:
+        with connect_all(control, config) as nodes, ThreadPoolExecutor(len(nodes)) as pool:
+            ends = list(pool.map(lambda node: node.drain(grace), nodes))
+        found = {"aborted": list(dict.fromkeys(key for end in ends for key in end["aborted"]))}
+    else:
+        with connect(control, config) as node:
+            found = node.drain(grace)
     late = f"; aborted {_listed(found['aborted'])}" if found["aborted"] else ""
     show.result(found, f"drained{late}", json=json)
 

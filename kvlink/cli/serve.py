@@ -41,7 +41,7 @@ def serve(
     metrics: Annotated[
         str | None,
         typer.Option(
-            metavar="HOST:PORT", help="Where to serve /metrics and /healthz. Default: off."
+            metavar="HOST:PORT", help="Where to serve /metrics and the probes. Default: off."
         ),
     ] = None,
     control: Control = None,

@@ -1,6 +1,6 @@
 """What commands print. Names, keys and tags are other people's text, and never markup."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from json import dumps
 from typing import Any
 
@@ -21,6 +21,17 @@ def result(data: Data, shown: str | Group, *, json: bool) -> None:
     else:
         # In a pipe, a row stays on one line for grep.
         Console(width=None if Console().is_terminal else 10_000).print(shown)
+
+
+def results(found: Sequence[tuple[Data, str | Group]], *, json: bool) -> None:
+    """The answers of one daemon, or of several workers. Programs always get one object."""
+    if json and len(found) > 1:
+        result({"workers": [data for data, _ in found]}, "", json=True)
+        return
+    for index, (data, shown) in enumerate(found):
+        if index and not isinstance(shown, str):
+            print()
+        result(data, shown, json=json)
 
 
 def who(daemon: Data) -> str:

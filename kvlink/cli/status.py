@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from kvlink.cli import show
-from kvlink.cli.options import Config, Control, Json, connect
+from kvlink.cli.options import Config, Control, Json, connect_all
 from kvlink.cli.show import Data
 from kvlink.errors import printable
 
@@ -18,9 +18,9 @@ _WHOLE = ("address", "id")  # people copy these, so other columns wrap first
 
 def status(control: Control = None, config: Config = None, json: Json = False) -> None:
     """Show the daemon's links, entities, transfers, caches and keys."""
-    with connect(control, config) as node:
-        state = node.status()
-    show.result(state, _shown(state), json=json)
+    with connect_all(control, config) as nodes:
+        states = sorted((node.status() for node in nodes), key=show.who)
+    show.results([(state, _shown(state)) for state in states], json=json)
 
 
 def _shown(state: Data) -> Group:

@@ -16,7 +16,7 @@ from rich.text import Text
 
 import kvlink
 from kvlink.cli import show
-from kvlink.cli.options import Config, Control, connect
+from kvlink.cli.options import Config, Control, connect_all
 from kvlink.cli.show import Data
 from kvlink.errors import printable
 
@@ -63,21 +63,40 @@ def top(
     if not 0.05 <= interval <= 3600:
         raise typer.BadParameter("give seconds from 0.05 to 3600", param_hint="--interval")
     console = Console()
-    with contextlib.suppress(KeyboardInterrupt), connect(control, config) as node:
-        state = node.status()
+    with contextlib.suppress(KeyboardInterrupt), connect_all(control, config) as nodes:
+        screens = _Screens(nodes)
         if not console.is_terminal or console.is_dumb_terminal:
             time.sleep(interval)
-            Console(width=10_000, height=10_000).print(Screen(node.status(), state))
+            screens.update()
+            Console(width=10_000, height=10_000 * len(nodes)).print(screens)
             return
-        with Live(Screen(state, state), console=console, screen=True, refresh_per_second=2) as live:
-            screen = Screen(state, state)
+        with Live(screens, console=console, screen=True, refresh_per_second=2) as live:
             while True:
-                live.update(screen, refresh=True)
+                live.refresh()
                 time.sleep(interval)
-                try:
-                    screen = Screen(node.status(), screen.state)
-                except kvlink.DeadlineError:
-                    screen.silent = True
+                screens.update()
+
+
+class _Screens:
+    """One for each daemon. They share the terminal's height."""
+
+    def __init__(self, nodes: Sequence[kvlink.Client]) -> None:
+        found = sorted(((node.status(), node) for node in nodes), key=lambda at: show.who(at[0]))
+        self._screens = {node: Screen(state, state) for state, node in found}
+
+    def update(self) -> None:
+        for node, screen in self._screens.items():
+            try:
+                self._screens[node] = Screen(node.status(), screen.state)
+            except kvlink.DeadlineError:
+                screen.silent = True
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        screens, share = list(self._screens.values()), options.copy()
+        share.size = options.size._replace(height=options.size.height // len(screens))
+        for screen in screens:
+            lines = list(screen.__rich_console__(console, share))
+            yield from lines[: max(2, share.size.height)] if len(screens) > 1 else lines
 
 
 class Screen:

@@ -74,7 +74,7 @@ class Daemon:
 
         if site is not None and counters is not None:
             counters.registry.register(Gauges(core))
-            stack.callback(web.Site(site, counters.registry, core.healthy).close)
+            stack.callback(web.Site(site, counters.registry, core.healthy, core.admission).close)
         with runtime.lock:
             stack.callback(self._stop, Acceptor(runtime, port, self._adopt, core.server.make_room))
             core.start()

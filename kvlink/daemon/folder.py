@@ -1,5 +1,6 @@
 """The folder where a user's daemons put their control sockets, unless told otherwise."""
 
+import glob
 import os
 import socket
 import stat
@@ -8,7 +9,7 @@ from pathlib import Path
 from kvlink.errors import InvalidRequestError
 
 PLAIN = "control"  # of a plain `kvlink serve`
-ENGINE = "engine-"  # and a process id: of a daemon in an engine's worker
+ENGINE = "engine-"  # and a number: of a daemon in an engine's worker
 
 
 def path() -> Path:
@@ -39,6 +40,16 @@ def engines() -> list[str]:
     names = sorted(file.name for file in path().glob(f"{ENGINE}*"))
     found = [endpoint(name) for name in names if name.removeprefix(ENGINE).isdigit()]
     return [control for control in found if _listens(control.removeprefix("ipc://"))]
+
+
+def workers(control: str) -> list[str]:
+    """An engine's worker n adds `-n` to the ipc:// endpoint that its server was given."""
+    given = Path(control.removeprefix("ipc://"))
+    if not control.startswith("ipc://") or os.path.exists(given):
+        return []
+    ends = [file.removeprefix(f"{given}-") for file in glob.glob(f"{glob.escape(str(given))}-*")]
+    numbers = sorted((end for end in ends if end.isdecimal()), key=int)
+    return [f"{control}-{number}" for number in numbers]
 
 
 def _listens(file: str) -> bool:

@@ -1,4 +1,4 @@
-"""The HTTP port for /metrics and /healthz."""
+"""The HTTP port for /metrics, /healthz and /readyz."""
 
 import contextlib
 import socket
@@ -13,6 +13,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
+from kvlink.link.admission import Admission
 from kvlink.runtime import descriptors
 from kvlink.runtime.workers import this_thread
 
@@ -24,10 +25,12 @@ class Site(ThreadingTCPServer):
     daemon_threads = True
 
     def __init__(
-        self, sock: socket.socket, registry: CollectorRegistry, healthy: Callable[[], bool]
-    ):
+        self, sock: socket.socket, registry: CollectorRegistry, healthy: Callable[[], bool],
+        admission: Admission,
+    ):  # fmt: skip
         BaseServer.__init__(self, sock.getsockname(), _Handler)
         self.socket, self.registry, self.healthy = sock, registry, healthy
+        self.admission = admission
         self._open: list[socket.socket] = []
         sock.setblocking(False)
         threading.Thread(
@@ -65,12 +68,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, status, kind = self.path.partition("?")[0], HTTPStatus.OK, "text/plain"
+        admission = self.server.admission
         if path == "/metrics":
             this_thread.needed = True  # it takes the daemon's lock
             encode, kind = choose_encoder(self.headers.get("Accept", ""))
             body = encode(self.server.registry)
-        elif path != "/healthz":
-            status, body = HTTPStatus.NOT_FOUND, b"there are /metrics and /healthz\n"
+        elif path not in ("/healthz", "/readyz"):
+            status, body = HTTPStatus.NOT_FOUND, b"there are /metrics, /healthz and /readyz\n"
+        elif path == "/readyz" and (admission.paused or admission.draining):
+            status = HTTPStatus.SERVICE_UNAVAILABLE
+            body = b"paused\n" if admission.paused else b"draining\n"
         elif self.server.healthy():  # which takes no lock, so a stalled daemon still answers
             body = b"ok\n"
         else:

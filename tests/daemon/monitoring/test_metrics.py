@@ -109,6 +109,18 @@ def test_healthz_answers_503_while_the_daemon_is_stalled(fleet, monkeypatch):
     assert get(where, "/healthz")[0] == 200
 
 
+def test_readyz_fails_while_the_daemon_takes_no_new_work(fleet):
+    node = fleet.node(**ON)
+    where = node.status()["metrics"]
+    for change, answer in [
+        (node.pause, (503, "paused\n")),
+        (node.resume, (200, "ok\n")),
+        (node.drain, (503, "draining\n")),
+    ]:
+        change()
+        assert (get(where, "/readyz"), get(where, "/healthz")[0]) == (answer, 200)
+
+
 def test_silent_connections_keep_no_scraper_out_and_the_port_closes_with_the_daemon(fleet):
     node = fleet.node(**ON)
     where = address.split(node.status()["metrics"])
