@@ -308,15 +308,19 @@ def delay():
                 )
 
 
-CASES = {f.__name__: f for f in (first, busy, submit, overtaking, size, links, crowd, keys, delay)}
-
-if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(CASES):
-        sys.exit(f"unknown cases {sorted(unknown)}: choose from {', '.join(CASES)}")
+def run(*cases):
+    """Those that the command line names, or all."""
+    named = {case.__name__: case for case in cases}
+    if unknown := set(sys.argv[1:]) - set(named):
+        sys.exit(f"unknown cases {sorted(unknown)}: choose from {', '.join(named)}")
     torch.set_num_threads(1)
     met = True
-    for name in sys.argv[1:] or CASES:
-        for figure in CASES[name]():
+    for name in sys.argv[1:] or named:
+        for figure in named[name]():
             print(json.dumps(figure), flush=True)
             met &= figure["met"]
     sys.exit(not met)
+
+
+if __name__ == "__main__":
+    run(first, busy, submit, overtaking, size, links, crowd, keys, delay)

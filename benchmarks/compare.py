@@ -22,14 +22,20 @@ import limits
 import numpy as np
 import ours
 import peers
+import stores
 from harness import only_loopback
 from workloads import WORKLOADS
 
-CONTENDERS = limits.CONTENDERS | peers.TCP | peers.LOCAL | ours.CONTENDERS
+CONTENDERS = limits.CONTENDERS | peers.TCP | peers.LOCAL | ours.CONTENDERS | stores.CONTENDERS
 # On a large workload kvlink is to be as fast as any peer that could serve the same two ends.
 RIVALS = {"tcp": peers.TCP, "local": peers.TCP | peers.LOCAL}
 # On `small` it is to take at most this many times as long as bare sockets.
 SMALL = {"kvlink-embedded-tcp-pull": 2, "kvlink-standalone-local-pull": 3}
+# A hit in the store is to have 0.8 of the speed of bare sockets, or 0.7 of a plain copy's.
+HITS = {
+    "kvlink-store-tcp-hit": (["limit-tcp"], 1.25),
+    "kvlink-store-local-hit": (["limit-copy"], 1.43),
+}
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["ours", "peers", "limits", "workloads"])
@@ -112,6 +118,8 @@ def verdicts(rows):
     for (workload, name), ours_ms in ms.items():
         if workload == "small":
             rivals, most = ["limit-tcp"] * (name in SMALL), SMALL.get(name)
+        elif name in HITS:
+            rivals, most = HITS[name]
         else:
             rivals, most = RIVALS[name.split("-")[2]] if name.startswith("kvlink-") else (), 1
         if timed := [(ms[workload, rival], rival) for rival in rivals if (workload, rival) in ms]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 KIB = 1024
+BLOCK_TOKENS = 16
 
 
 @dataclass(frozen=True)

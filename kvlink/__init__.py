@@ -18,7 +18,7 @@ from kvlink.errors import (
     LinkError,
     NotFoundError,
 )
-from kvlink.types import CheckResult, KeyInfo, Link, Region, Shard, TransferResult
+from kvlink.types import CheckResult, KeyInfo, Link, Match, Prefix, Region, Shard, TransferResult
 
 __all__ = [
     "AuthError",
@@ -39,7 +39,9 @@ __all__ = [
     "Lease",
     "Link",
     "LinkError",
+    "Match",
     "NotFoundError",
+    "Prefix",
     "Region",
     "Reservation",
     "Shard",

@@ -2,8 +2,10 @@
 
 import difflib
 import os
+import re
 import socket
 from collections.abc import Collection, Mapping
+from fractions import Fraction
 from typing import Annotated, Literal, get_args
 
 import msgspec
@@ -20,6 +22,23 @@ TRANSPORTS = ("auto", "tcp", "local", *FABRICS)
 Role = Literal["prefill", "decode", "mixed"]
 ROLES: tuple[str, ...] = get_args(Role)
 Count = Annotated[int, Meta(ge=1, le=1 << 40)]
+Size = Annotated[int, Meta(ge=0, le=1 << 60)]
+
+SIZES = ("store_bytes", "store_disk_bytes")  # which may have a unit
+_UNITS = {"": 1, "B": 1} | {
+    f"{prefix}{i}B": base**power
+    for power, prefix in enumerate("KMGT", 1)
+    for i, base in (("", 1000), ("I", 1024))
+}
+
+
+def size_in_bytes(name: str, text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?([A-Z]*)", text.strip().upper())
+    if found is None or found[2] not in _UNITS:
+        raise InvalidRequestError(
+            f"{name} cannot be {text!r:.80}: give bytes, or a number and a unit such as MB or GiB"
+        )
+    return int(Fraction(found[1]) * _UNITS[found[2]])
 
 
 def _stripes() -> int:
@@ -51,6 +70,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     log_format: Literal["plain", "json"] = "plain"  # of `kvlink serve`, like the level
     log_level: Literal["debug", "info", "warning"] = "info"
     log_interval_s: Annotated[float, Meta(ge=0, le=1e6)] = 10.0  # of a busy link's line; 0: none
+
+    store_bytes: Size = 0  # of the store's memory; 0: no store
+    store_path: str | None = None  # the folder of its disk tier
+    store_disk_bytes: Size = 0
+    store_chunk_tokens: Annotated[int, Meta(ge=1, le=1 << 20)] = 256
 
     stripes: Count = msgspec.field(default_factory=_stripes)  # connections for one transfer
     connections: Count = 8  # a link's, for each of: large transfers, small ones, other requests
@@ -100,6 +124,7 @@ def parse(values: Mapping[str, object]) -> Settings:
         if key not in known:
             raise InvalidRequestError(f"unknown setting {key!r}: {suggestion(key, known)}")
     values = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in values.items()}
+    values |= {k: size_in_bytes(k, v) for k, v in values.items() if k in SIZES and type(v) is str}
     try:
         settings = msgspec.convert(values, Settings)
     except msgspec.ValidationError as error:

@@ -1,6 +1,7 @@
 """The public value types. None of them needs torch."""
 
 import array
+import hashlib
 import itertools
 import operator
 import reprlib
@@ -24,6 +25,8 @@ _INT_LIMIT = 1 << 62
 MAX_BLOCKS = 1 << 22  # of a region
 MAX_LAYERS = 1 << 16  # of a model; its heads and ranks too
 MAX_REGIONS = 1 << 12  # of a key or a transfer
+MAX_PREFIX_TOKENS = 1 << 21
+MAX_EXTRAS = 1 << 16
 
 LayerIds = Annotated[
     tuple[Annotated[int, msgspec.Meta(ge=0, le=_INT_LIMIT)], ...],
@@ -184,6 +187,83 @@ def _token_range(tokens: int | range) -> TokenRange:
     if tokens.step != 1 or not 0 <= tokens.start <= tokens.stop < _INT_LIMIT:
         raise InvalidRequestError(f"tokens must run upward from 0 or more by 1, not {tokens}")
     return tokens.start, tokens.stop
+
+
+class Prefix:
+    """The tokens that some KV was computed from, and all else that it depends on.
+
+    `tag` is its cache's. Prefixes with different salts share nothing. `extras` maps a token's
+    position to what first matters there, such as an image's hash.
+    """
+
+    __slots__ = ("_extras", "_salt", "_tokens", "tag")
+
+    def __init__(
+        self,
+        token_ids: Iterable[int],
+        *,
+        tag: str,
+        salt: str | bytes = "",
+        extras: Mapping[int, str | bytes] | None = None,
+    ) -> None:
+        if not isinstance(tag, str) or not tag:
+            raise InvalidRequestError(
+                f"a prefix's tag must be text that names its model: {tag!r:.80}"
+            )
+        if not isinstance(extras, Mapping | None):
+            raise InvalidRequestError(f"extras must map positions to text or bytes: {extras!r:.80}")
+        self.tag, self._tokens, self._salt = tag, _token_ids(token_ids), _digest("salt", salt)
+        self._extras = tuple(sorted(
+            (whole_number("a position in extras", at), _digest("an extra", extra))
+            for at, extra in at_most("extras", (extras or {}).items(), MAX_EXTRAS)
+        ))  # fmt: skip
+
+    def _fields(self) -> tuple[str, bytes, bytes, tuple[tuple[int, bytes], ...]]:
+        return self.tag, self._salt, self._tokens, self._extras
+
+    def __len__(self) -> int:
+        return len(self._tokens) // 4
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Prefix) and self._fields() == other._fields()
+
+    def __hash__(self) -> int:
+        return hash(self._fields())
+
+    def __repr__(self) -> str:
+        return f"Prefix({len(self)} tokens, tag={self.tag!r})"
+
+
+def _token_ids(ids: Any) -> bytes:
+    """As little-endian uint32."""
+    try:
+        if isinstance(ids, Set | Mapping | str | bytes):
+            raise TypeError
+        if type(ids) is not list or len(ids) > MAX_PREFIX_TOKENS:
+            short = hasattr(ids, "tolist") and len(ids) <= MAX_PREFIX_TOKENS
+            ids = ids.tolist() if short else at_most("token_ids", ids, MAX_PREFIX_TOKENS)
+        if ids and isinstance(ids[0], bool):  # a mask
+            raise TypeError
+        return np.frombuffer(array.array("I", ids), np.uint32).astype("<u4", copy=False).tobytes()
+    except (TypeError, OverflowError):
+        raise InvalidRequestError(
+            f"token_ids must be a flat sequence of 32-bit token numbers: {reprlib.repr(ids):.80}"
+        ) from None
+
+
+def _digest(name: str, value: str | bytes) -> bytes:
+    if not isinstance(value, str | bytes):
+        raise InvalidRequestError(f"{name} must be text or bytes, not {value!r:.80}")
+    data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
+    return hashlib.sha256(data).digest()
+
+
+class Match(msgspec.Struct, frozen=True, tag="match"):
+    """How many leading tokens a store has, and the lease to pull them by. A miss has none."""
+
+    tokens: int
+    peer: str | None
+    key: str | None
 
 
 class Link(msgspec.Struct, frozen=True, tag="link"):

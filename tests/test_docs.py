@@ -30,6 +30,7 @@ def read(page):
         "docs/operations.md",
         "docs/pool.md",
         "docs/resharding.md",
+        "docs/store.md",
         "docs/transfers.md",
         pytest.param("docs/transformers.md", marks=pytest.mark.slow),
     ],

@@ -12,7 +12,7 @@ from kvlink.wire.peer import Layout, Slice
 Waiter = Callable[[KVLinkError | None], None]
 
 # As events and metrics name it. "served" ones are a peer's.
-Kind = Literal["pull", "push", "copy", "publish", "expect", "served_pull", "served_push"]
+Kind = Literal["pull", "push", "copy", "save", "publish", "expect", "served_pull", "served_push"]
 
 _MAX_WAITERS = 1 << 16
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from kvlink.cli import bench, controls, demo, events, links, serve, status, top
+from kvlink.cli import bench, controls, demo, events, links, serve, status, store, top
 from kvlink.errors import KVLinkError, printable
 
 # typer does not export UsageError, which is click's or its own according to its version.
@@ -23,7 +23,7 @@ _app = typer.Typer(
 )
 _ADMIN = (links.link, links.unlink, links.check, status.status, top.top, events.events)
 _WORK = (controls.pause, controls.resume, controls.abort, controls.drain)
-_STATE = (controls.role, controls.sleep, controls.wake)
+_STATE = (controls.role, controls.sleep, controls.wake, store.store)
 for _command in (serve.serve, *_ADMIN, *_WORK, *_STATE, bench.bench, demo.demo):
     _app.command()(_command)
 

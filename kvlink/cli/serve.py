@@ -44,14 +44,23 @@ def serve(
             metavar="HOST:PORT", help="Where to serve /metrics and the probes. Default: off."
         ),
     ] = None,
+    store_bytes: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Memory for a store, such as 32GiB.")
+    ] = None,
+    store_path: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Where the store keeps chunks on disk.")
+    ] = None,
+    store_disk_bytes: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="How much of that disk it may use.")
+    ] = None,
     control: Control = None,
     config: Config = None,
     json: Json = False,
 ) -> None:
     """Run a standalone daemon. SIGTERM drains it, and SIGINT stops it."""
-    settings = logs.configure(
-        lambda: load(config, listen=listen, name=name, role=role, control=control, metrics=metrics)
-    )
+    flags = {"listen": listen, "name": name, "role": role, "control": control, "metrics": metrics}
+    flags |= {"store_bytes": store_bytes, "store_path": store_path}
+    settings = logs.configure(lambda: load(config, **flags, store_disk_bytes=store_disk_bytes))
     if settings.control_group and not settings.control:
         raise InvalidRequestError("control_group needs control: the default folder admits no group")
     settings = replace(settings, control=settings.control or folder.endpoint())

@@ -18,6 +18,7 @@ import kvlink
 from kvlink.cli import show
 from kvlink.cli.options import Config, Control, connect_all
 from kvlink.cli.show import Data
+from kvlink.cli.store import hit_rate
 from kvlink.errors import printable
 
 _GAP = "  "
@@ -125,6 +126,9 @@ class Screen:
         memory = filesize.decimal(sum(cache["bytes"] for cache in state["caches"]))
         totals = f"{_per_s(self._rate)}, {state['running']} running, "
         totals += f"{sum(state['errors'].values())} errors, {memory} in caches"
+        if store := state.get("store"):
+            used = filesize.decimal(store["memory"]["used_bytes"])
+            totals += f", {used} in the store with {hit_rate(store)} hits"
         room = max(2, options.size.height - 8)
         links = max(room - max(1, min(len(self._keys), room // 2)), 1)
         keys = max(room - min(len(self._links), links), 1)

@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 
 from kvlink.errors import InvalidRequestError
-from kvlink.types import MAX_REGIONS, Link, Region, at_most
+from kvlink.types import MAX_REGIONS, Link, Prefix, Region, at_most
 from kvlink.wire import control
+from kvlink.wire import peer as wire
 from kvlink.wire.peer import TRACEPARENT
 
 Peers = Link | str | Sequence[Link | str]
@@ -40,6 +41,13 @@ def tag(value: str) -> str:
             f"a tag of {len(value)} characters is over the limit of {_MAX_TAG}: use its hash"
         )
     return value
+
+
+def prefix(value: Prefix) -> wire.Prefix:
+    if not isinstance(value, Prefix):
+        raise InvalidRequestError(f"a prefix is a kvlink.Prefix, not {value!r:.80}")
+    tag(value.tag)
+    return wire.Prefix(*value._fields())
 
 
 def traceparent(value: str | None) -> str | None:

@@ -21,9 +21,20 @@ from kvlink.client.handle import Handle
 from kvlink.client.readiness import DeviceEvent, Readiness
 from kvlink.client.transfers import Lease, Transfer
 from kvlink.errors import CapacityError, InvalidRequestError, KVLinkError
-from kvlink.types import MAX_LAYERS, CheckResult, KeyInfo, Link, Shard, at_most, whole_number
+from kvlink.types import (
+    MAX_LAYERS,
+    CheckResult,
+    KeyInfo,
+    Link,
+    Match,
+    Prefix,
+    Region,
+    Shard,
+    at_most,
+    whole_number,
+)
 from kvlink.wire import control
-from kvlink.wire.peer import Layout
+from kvlink.wire.peer import Layout, MatchPrefix
 
 if TYPE_CHECKING:
     import torch
@@ -299,6 +310,51 @@ class Client:
         trace = arguments.traceparent(traceparent)
         copy = self._transfer(targets, also=sources)
         return copy._start(control.Copy(sources, targets, timeout_s, copy._gated, trace))
+
+    def save(
+        self,
+        store: Link | str,
+        prefix: Prefix,
+        region: Region,
+        *,
+        timeout_s: float = 30,
+        ready: DeviceEvent | None = None,
+        traceparent: str | None = None,
+    ) -> Transfer:
+        """Give a store this rank's share of the whole chunks in `region` that it lacks."""
+        at, timeout_s = arguments.peer(store), arguments.seconds("timeout_s", timeout_s)
+        named, trace = arguments.prefix(prefix), arguments.traceparent(traceparent)
+        if not isinstance(region, Region):
+            raise InvalidRequestError(f"a save takes one kvlink.Region, not {region!r:.80}")
+        save = self._transfer((region,), ready=ready)
+        return save._start(control.Save(at, named, region, timeout_s, save._gated, trace))
+
+    def match(
+        self,
+        stores: Peers,
+        prefix: Prefix,
+        *,
+        ttl_s: float = 30,
+        timeout_s: float = 1,
+        window: int | None = None,
+        traceparent: str | None = None,
+    ) -> Handle[Match]:
+        """Lease the longest start of `prefix` that a store has. A store that fails is a miss."""
+        request = MatchPrefix(
+            arguments.prefix(prefix),
+            None if window is None else whole_number("window", window, 1),
+            arguments.seconds("ttl_s", ttl_s),
+            arguments.traceparent(traceparent),
+        )
+        timeout_s = arguments.seconds("timeout_s", timeout_s)
+        return self._daemon.start(control.Match(arguments.peers(stores), request, timeout_s))
+
+    def clear_store(self, tag: str | None = None, *, all: bool = False) -> int:
+        """Have this daemon's store forget a tag, or with `all` everything. Returns the chunks."""
+        if (tag is None) != bool(all):
+            raise InvalidRequestError("clear_store takes either a tag or all=True")
+        call = control.ClearStore(_ALLOCATE_S, None if tag is None else arguments.tag(tag))
+        return int(self._daemon.call(call, _ALLOCATE_S).data["chunks"])
 
     def renew(self, key: str, peers: Peers | None = None, *, timeout_s: float = 10) -> Handle[None]:
         """Start a key's time again, here or at `peers`."""

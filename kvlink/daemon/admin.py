@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from kvlink.cache.keys import Key
 from kvlink.daemon.core import Core
-from kvlink.errors import CancelledError
+from kvlink.errors import CancelledError, CapacityError, NotFoundError
 from kvlink.link.inbound import Inbound, Served
 from kvlink.runtime.base import Signal
 from kvlink.transfer.operation import Operation
 from kvlink.transfer.transfer import Transfer
+from kvlink.wire import control
 from kvlink.wire.control import Report
 
 _LOOK_S = 0.02
@@ -81,6 +82,25 @@ class Abort(Operation[Report]):
             aborted = list(filter(self._found.__contains__, asked))
             missing = list(itertools.filterfalse(self._found.__contains__, asked))
             self.decide(Report({"aborted": aborted, "not_found": missing}))
+
+
+class ClearStore(Operation[Report]):
+    """It ends when the chunks have left the disk too."""
+
+    what = "the clearing of the store"
+
+    def __init__(self, core: Core, call: control.ClearStore) -> None:
+        super().__init__(core.runtime, call.timeout_s)
+        self._store, self._tag = core.store, call.tag
+
+    def begin(self) -> None:
+        if self._store is None:
+            raise NotFoundError("this daemon has no store")
+        gone, counts = Signal(), self._store.index.counts
+        errors = counts["disk_errors"]
+        report = Report({"chunks": self._store.clear(self._tag, gone.fire)})
+        failed = CapacityError("the store's disk is failing, so a restart may bring them back")
+        gone.then(lambda: self.decide(report if counts["disk_errors"] == errors else failed))
 
 
 class Drain:

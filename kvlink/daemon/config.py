@@ -11,14 +11,14 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 
 from kvlink.errors import InvalidRequestError
-from kvlink.settings import MIB, Settings, listed, parse, suggestion
+from kvlink.settings import MIB, SIZES, Settings, listed, parse, size_in_bytes, suggestion
 
 log = logging.getLogger(__name__)
 
 _VERSION = 1
 _CREDENTIAL = "kvlink-secret"
 _SECRETS = ("secret", "secret_file")
-_PATHS = ("secret_file", "tls_cert", "tls_key", "tls_ca")
+_PATHS = ("secret_file", "tls_cert", "tls_key", "tls_ca", "store_path")
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 _TYPES["secret_file"] = str
 _VARIABLES = {f"KVLINK_{key.upper()}": key for key in _TYPES}
@@ -33,7 +33,11 @@ def load(path: Path | None = None, **flags: object) -> Settings:
         _credential(),
         _file(path) if path else {},
         _environment(),
-        {key: _typed(key, value, f"--{key}") for key, value in flags.items() if value is not None},
+        {
+            key: _typed(key, value, f"--{key}".replace("_", "-"))
+            for key, value in flags.items()
+            if value is not None
+        },
     ]
     values: Values = {}
     for found in sources:
@@ -103,7 +107,9 @@ def _typed(key: str, value: object, source: str) -> Any:
             raise InvalidRequestError(f"{source} is empty: give it a value, or leave it unset")
         if any(c == "\0" or "\ud800" <= c <= "\udfff" for c in value):
             raise InvalidRequestError(f"{source} is not UTF-8 text")
-        if get_origin(kind) is tuple:
+        if key in SIZES:
+            value = size_in_bytes(source, value)
+        elif get_origin(kind) is tuple:
             value = listed(value)
     try:
         return msgspec.convert(value, kind, strict=False)

@@ -14,6 +14,8 @@ from kvlink.link.server import Server
 from kvlink.link.table import LinkTable
 from kvlink.runtime.base import Runtime
 from kvlink.settings import Settings
+from kvlink.store.index import Index
+from kvlink.store.service import Store
 from kvlink.transfer.copy import Copier
 from kvlink.transfer.operation import Operation
 from kvlink.transport import Paths
@@ -31,7 +33,7 @@ class Ports(NamedTuple):
 class Core:
     def __init__(
         self, settings: Settings, runtime: Runtime, identity: Identity, paths: Paths,
-        monitor: Monitor, ports: Ports,
+        monitor: Monitor, ports: Ports, index: Index | None = None,
     ) -> None:  # fmt: skip
         self.settings, self.runtime, self.paths = settings, runtime, paths
         self.monitor, self.ports = monitor, ports
@@ -40,7 +42,10 @@ class Core:
         self.keys = Keys(settings, runtime, monitor)
         self.entities = EntityTable(settings, runtime, identity)
         self.links = LinkTable(self.entities, paths, monitor)
-        self.server = Server(self.links, Requests(self.caches, self.keys, self.admission))
+        self.store = Store(settings, runtime, index, self.keys, monitor.emit) if index else None
+        self._disk = index.disk if index else None
+        requests = Requests(self.caches, self.keys, self.admission, self.store)
+        self.server = Server(self.links, requests)
         self.copier = Copier(runtime, settings.stripes)
         self.operations: dict[Operation[Any], None] = {}  # of clients
         self.closed: ClosedError | None = None
@@ -90,11 +95,15 @@ class Core:
     def release(self) -> None:
         """After `close`, once idle. Links go last, so that a stopped push can hear its peer."""
         assert self.closed is not None
+        if self._disk is not None:
+            self._disk.stop()
         for link in self.links:
             link.close(self.closed, bye=False)
         self.runtime.for_each(self.caches.caches.values(), self.caches.free)
 
     def released(self) -> bool:
+        if self._disk and not self._disk.stopped:
+            return False
         return not (self.caches.caches or self.entities.working or self.links.leaving)
 
     def status(self) -> dict[str, Any]:
@@ -116,5 +125,6 @@ class Core:
             "key_count": len(self.keys.live),
             "running": self.running,
             "staging_bytes": self.paths.staging_bytes,
+            "store": self.store and self.store.index.status(),
             "errors": dict(self.monitor.errors),
         }

@@ -19,6 +19,7 @@ from kvlink.runtime import descriptors, sockets
 from kvlink.runtime.pipes import Acceptor
 from kvlink.runtime.threads import Threads
 from kvlink.settings import Settings
+from kvlink.store.index import Index
 from kvlink.transport import Paths
 from kvlink.wire.peer import Identity
 
@@ -33,6 +34,10 @@ class Daemon:
 
     def _open(self, settings: Settings, stack: contextlib.ExitStack, interval_s: float) -> None:
         """Bind every port, make the core, and then serve. `stack` closes in the reverse order."""
+        if bool(settings.store_path) != bool(settings.store_disk_bytes):
+            raise InvalidRequestError("bad setting: store_path and store_disk_bytes go together")
+        if settings.store_path and not settings.store_bytes:
+            raise InvalidRequestError("bad setting: a store on disk needs store_bytes of memory")
         advertised = settings.advertise and addresses.canonical(settings.advertise)
         port = stack.enter_context(sockets.listen(settings.listen, "listen"))
         ip = port.getsockname()[0]
@@ -69,7 +74,9 @@ class Daemon:
         paths = Paths(settings, self.address)
         stack.callback(paths.close)
         monitor = Monitor(settings, runtime, publisher, counters)
-        self.core = core = Core(settings, runtime, identity, paths, monitor, ports)
+        if index := Index(settings, runtime, paths) if settings.store_bytes else None:
+            stack.callback(index.close)
+        self.core = core = Core(settings, runtime, identity, paths, monitor, ports, index)
         self.drain = Drain(core)
 
         if site is not None and counters is not None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -10,6 +11,7 @@ from prometheus_client.registry import Collector
 from kvlink.cache import layout as layouts
 from kvlink.daemon.core import Core
 from kvlink.fsm.entity import State
+from kvlink.store.index import COUNTS
 
 
 class Gauges(Collector):
@@ -23,6 +25,7 @@ class Gauges(Collector):
             entities = [*core.server.strangers, *(e for link in core.links for e in link.entities)]
             ours, theirs = list(core.links.outbound.values()), len(core.links.inbound)
             errors, running = dict(core.monitor.errors), core.running
+            store = core.store.index.status() if core.store else None
         states = Counter({state.group: 0 for state in State})
         states.update(entity.state.group for entity in entities)
         yield _gauge("entities", "Connections, by their state.", "state", states)
@@ -55,6 +58,16 @@ class Gauges(Collector):
         yield _gauge("keys", "Live keys.", "kind", kinds)
         yield _gauge("cache_bytes", "The size of the caches.", "device", memory)
         yield GaugeMetricFamily("kvlink_caches", "Caches.", len(caches))
+        if store is not None:
+            yield from _store(store)
+
+
+def _store(state: Mapping[str, Any]) -> Iterator[Metric]:
+    for name, meaning in COUNTS.items():
+        yield CounterMetricFamily(f"kvlink_store_{name}", meaning, state[name])
+    tiers = {name: state[name] for name in ("memory", "disk") if state[name]}
+    for field, meaning in (("bytes", "Bounds."), ("used_bytes", "Use."), ("chunks", "Chunks.")):
+        yield _gauge(f"store_{field}", meaning, "tier", {n: t[field] for n, t in tiers.items()})
 
 
 def _gauge(name: str, meaning: str, label: str, values: Mapping[str, int]) -> Metric:

@@ -23,15 +23,24 @@ from kvlink.errors import (
 from kvlink.runtime.base import Signal
 from kvlink.settings import ROLES
 from kvlink.transfer.copy import Copy
+from kvlink.transfer.match import Matching
 from kvlink.transfer.operation import Operation, Tell
 from kvlink.transfer.pull import Pull
 from kvlink.transfer.push import Push
+from kvlink.transfer.save import Save
 from kvlink.transfer.transfer import Transfer
 from kvlink.wire import control, peer
 
 Send = Callable[[int, object], None]  # a call's id, and its result or KVLinkError
 
-_NEW_WORK = (control.Pull, control.Publish, control.Push, control.Expect, control.Copy)
+_NEW_WORK = (
+    control.Pull,
+    control.Publish,
+    control.Push,
+    control.Expect,
+    control.Copy,
+    control.Save,
+)
 _MAX_ALLOCATING = 256  # each has a thread
 
 
@@ -76,6 +85,13 @@ class Session:
             case control.Push():
                 links.require_peers(call.peers)
                 return Push(core.links, core.caches, core.keys, call)
+            case control.Save():
+                return Save(core.links, core.caches, core.keys, call)
+            case control.Match():
+                links.require_peers(call.stores)
+                return Matching(core.links, call)
+            case control.ClearStore():
+                return admin.ClearStore(core, call)
             case control.Copy():
                 return Copy(core.links, core.caches, core.keys, call, core.copier)
             case control.Renew() | control.Release() if call.peers is not None:

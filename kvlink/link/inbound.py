@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from kvlink.cache.keys import Expect, Keys
+from kvlink.cache.keys import Expect, Key, Keys
 from kvlink.cache.progress import Account
 from kvlink.entity.entity import Entity
 from kvlink.entity.table import EntityTable
@@ -51,6 +51,7 @@ class Inbound(Link):
         self._listening = False
         self.watched: set[tuple[str, int]] = set()  # our keys that it waits on, with its transfers
         self.unconsumed: dict[int, Consume] = {}  # by Fetch, until we hear how that ended
+        self._adopted: set[Key] = set()
         self._served: dict[int, Served] = {}
         self._stripes: dict[Entity, int] = {}  # with their transfer, even while they are refused
 
@@ -73,6 +74,13 @@ class Inbound(Link):
             self._listening = True
             self.heartbeat.listen()
         return served
+
+    def adopt(self, key: Key) -> None:
+        """A key that only this peer will use ends with the link."""
+        self._adopted.add(key)
+        key.ended.then(lambda: self._adopted.remove(key))
+        if self.route is None:
+            self._keys.release(key)
 
     def transfers(self) -> list[Served]:
         """Those that have begun and not ended, whether or not a stripe is moving."""
@@ -187,5 +195,6 @@ class Inbound(Link):
         assert error is not None
         super().end_life()
         self.unconsumed.clear()
+        self.runtime.for_each(self._adopted, self._keys.release)
         self.runtime.for_each(self._served.values(), lambda s: self.fail(s, error), self.review)
         self.observer.link_down(self, error, meant=self.moves[-1].event is not Event.lost)

@@ -6,7 +6,7 @@ from typing import Any, Protocol, get_args
 
 from kvlink.entity.entity import Entity
 from kvlink.entity.table import EntityTable
-from kvlink.errors import KVLinkError, LinkError, typed
+from kvlink.errors import BusyError, KVLinkError, LinkError, typed
 from kvlink.fsm.entity import AT_REST
 from kvlink.fsm.entity import Event as EntityEvent
 from kvlink.fsm.link import Event, State
@@ -94,6 +94,13 @@ class Outbound(Link):
     def connect(self) -> None:
         if self.state is State.Down:
             self.step(Event.connect)
+
+    def require_room(self) -> None:
+        """For a request of one of its users. Transfers are counted apart."""
+        if len(self.users) - self.running > (most := self.settings.max_queued_transfers):
+            raise BusyError(
+                f"the link to {self.address} has max_queued_transfers ({most}) requests"
+            )
 
     def submit(self, job: QueuedJob) -> None:
         if self.state is State.Gone:

@@ -4,11 +4,13 @@ from kvlink import errors
 from kvlink.cache.keys import Expect, Key, Keys, Lease
 from kvlink.cache.manager import CacheManager
 from kvlink.cache.region import LocalRegion
-from kvlink.errors import BusyError, InvalidRequestError, KVLinkError
+from kvlink.entity.entity import Entity
+from kvlink.errors import BusyError, IncompatibleError, InvalidRequestError, KVLinkError
 from kvlink.link.admission import Admission
 from kvlink.link.heartbeat import Word
 from kvlink.link.inbound import Inbound
 from kvlink.link.scratch import Lender
+from kvlink.store.service import Store
 from kvlink.wire import peer as wire
 
 _WATCH_S = 10.0  # then an asker that still waits asks again, so one that has gone costs nothing
@@ -16,9 +18,30 @@ _MAX_WATCHED = 1 << 16  # by one peer
 
 
 class Requests:
-    def __init__(self, caches: CacheManager, keys: Keys, admission: Admission) -> None:
-        self.caches, self.keys, self.admission = caches, keys, admission
+    def __init__(
+        self, caches: CacheManager, keys: Keys, admission: Admission, store: Store | None
+    ) -> None:
+        self.caches, self.keys, self.admission, self._store = caches, keys, admission, store
         self.lender = Lender(caches, admission)
+
+    def ask_store(
+        self, entity: Entity, link: Inbound, request: wire.Reserve | wire.MatchPrefix
+    ) -> wire.Message:
+        """Blocks."""
+        if self._store is None:
+            raise IncompatibleError("the peer has no store: start it with store_bytes")
+
+        def admit() -> None:
+            self.admission.require_open()
+            entity.channel.check_peer()  # or what it has given up would be held for nobody
+
+        if isinstance(request, wire.MatchPrefix):
+            return self._store.match(request, admit)
+        reserved = self._store.reserve(request, admit)
+        with link.runtime.lock:
+            if reserved.lacking and (key := self.keys.find(request.key)):
+                link.adopt(key)
+        return reserved
 
     def answer(self, link: Inbound, request: wire.Message) -> wire.Message:
         match request:

@@ -73,12 +73,14 @@ class Server:
             link = self._link_of[entity]
             if isinstance(request, wire.Choose):
                 self._runtime.after(self._links.settings.peer_timeout_s, entity.route.end_trials)
-            elif not isinstance(request, wire.Borrow):
-                self.catch_up()
+            self.catch_up()
+            if not isinstance(request, wire.Choose | wire.Borrow | wire.Reserve | wire.MatchPrefix):
                 return self._requests.answer(link, request)
         if isinstance(request, wire.Choose):
             return entity.route.answer(request, entity.channel.check_peer)
-        return self._requests.lender.lend(entity, link, request)
+        if isinstance(request, wire.Borrow):
+            return self._requests.lender.lend(entity, link, request)
+        return self._requests.ask_store(entity, link, request)
 
     def catch_up(self) -> None:
         """A small pull ends as it says `consumed`. Hear that before anything that may follow it."""

@@ -70,7 +70,8 @@ class Operation(Generic[R]):
             self.review()
 
     def use(self, link: Outbound) -> None:
-        self.links.append(link)
+        if self not in link.users:
+            self.links.append(link)
         link.users[self] = None
 
     def submit(self, job: "OperationJob") -> None:
@@ -207,10 +208,10 @@ class Ask(Operation[R]):
 
     def advance(self) -> None:
         for link in self.links:
-            most = link.settings.max_queued_transfers
-            if len(link.users) - link.running > most:
-                text = f"the link to {link.address} has max_queued_transfers ({most}) requests"
-                self.answered(BusyError(text))
+            try:
+                link.require_room()
+            except BusyError as error:
+                self.answered(error.with_traceback(None))
             else:
                 self.submit(RequestJob(self, link))
 

@@ -1,11 +1,13 @@
 """A push: send each peer our share of its regions."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from kvlink.cache import plan as plans
 from kvlink.cache.keys import Keys
 from kvlink.cache.manager import CacheManager
 from kvlink.cache.plan import Move
+from kvlink.cache.progress import Kind
 from kvlink.cache.runs import Runs
 from kvlink.errors import BusyError, IncompatibleError, InvalidRequestError, KVLinkError, LinkError
 from kvlink.link.table import LinkTable
@@ -23,7 +25,7 @@ _HANG_UP_S = 1.25  # longer than a server outwaits our deadline
 
 
 class Push(Transfer):
-    kind = "push"
+    kind: ClassVar[Kind] = "push"
     call: control.Push
 
     def __init__(self, links: LinkTable, caches: CacheManager, keys: Keys, call: control.Push):

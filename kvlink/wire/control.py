@@ -10,10 +10,11 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import msgspec
 
+from kvlink import types
 from kvlink.types import MAX_LAYERS, MAX_REGIONS, CheckResult, KeyInfo, Link, Region, TransferResult
 from kvlink.wire.codec import Decoder
 from kvlink.wire.codec import encode as encode
-from kvlink.wire.peer import Layout, Refusal, Seconds, Traceparent
+from kvlink.wire.peer import Layout, MatchPrefix, Prefix, Refusal, Seconds, Traceparent
 
 VERSION = 1
 LOCAL_SUFFIX = ".fd"  # of that socket's path
@@ -203,6 +204,26 @@ class Copy(Call[TransferResult], frozen=True):
     traceparent: Traceparent = None
 
 
+class Save(Call[TransferResult], frozen=True):
+    store: PeerRef
+    prefix: Prefix
+    region: Region
+    timeout_s: Seconds
+    gated: bool
+    traceparent: Traceparent = None
+
+
+class Match(Call[types.Match], frozen=True):
+    stores: tuple[PeerRef, ...]
+    request: MatchPrefix
+    timeout_s: Seconds
+
+
+class ClearStore(Call[Report], frozen=True):
+    timeout_s: Seconds
+    tag: str | None  # None: all
+
+
 class Renew(Call[None], frozen=True):
     key: str
     peers: PeerRefs | None
@@ -274,7 +295,7 @@ Transfer = Pull | Push | Copy
 _Wire = (
     Attach | Alive | Detach | Status | MakeLink | Unlink | Check | Stat | Allocate | Alias | Free
     | SetTag | Publish | Expect | Pull | Push | Copy | Renew | Release | Cancel | Ready | Layer
-    | Epoch | Emit
+    | Epoch | Emit | Save | Match | ClearStore
     | Pause | Abort | Drain | SwitchRole | Sleep
 )  # fmt: skip
 _Value = Attached | Allocated | Report | Ack | Link | CheckResult | TransferResult | KeyInfo | str
@@ -288,7 +309,7 @@ class Envelope(msgspec.Struct, frozen=True, array_like=True):
 
 class Answer(msgspec.Struct, frozen=True, array_like=True):
     call_id: int
-    value: _Value | None = None
+    value: _Value | types.Match | None = None
     error: Refusal | None = None
 
 

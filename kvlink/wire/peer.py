@@ -9,11 +9,11 @@ import msgspec
 from msgspec import Meta
 
 from kvlink.errors import InvalidRequestError, KVLinkError
-from kvlink.types import MAX_REGIONS, KeyInfo, LayerIds, Region, Shard, TokenRange
+from kvlink.types import MAX_EXTRAS, MAX_REGIONS, KeyInfo, LayerIds, Region, Shard, TokenRange
 from kvlink.wire.codec import Decoder
 from kvlink.wire.codec import encode as encode
 
-VERSION = 2  # which added Fetch, Fetched and the heartbeat word `consumed`
+VERSION = 2  # which added Fetch, the store and the heartbeat word `consumed`
 OLDEST_VERSION = 1
 
 Index = Annotated[int, Meta(ge=0, le=1 << 62)]
@@ -167,6 +167,16 @@ class Claim(Value, frozen=True):
     region: Region | None  # None: that of the stripe which brings it
     index: Index
     slice: Slice
+
+
+Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
+
+
+class Prefix(Value, frozen=True):
+    tag: Annotated[str, Meta(min_length=1)]
+    salt: Digest
+    tokens: bytes  # little-endian uint32
+    extras: Annotated[tuple[tuple[Index, Digest], ...], Meta(max_length=MAX_EXTRAS)]
 
 
 class Message(msgspec.Struct, frozen=True, array_like=True):
@@ -363,11 +373,40 @@ class Fetched(Message, frozen=True, tag=31):
     data: Data
 
 
+class Reserve(Message, frozen=True, tag=32):
+    """Offers a store one rank's share of some tokens of a prefix."""
+
+    key: str  # for the expect, so that the saver can release it even if it hears no reply
+    prefix: Prefix
+    layout: Layout
+    tokens: tuple[Index, Index]
+    timeout_s: Seconds
+    traceparent: Traceparent = None
+
+
+class Reserved(Message, frozen=True, tag=33):
+    """The store expects a push, with a region for each range that it lacks."""
+
+    lacking: Annotated[tuple[TokenRange, ...], Meta(max_length=MAX_REGIONS)]
+
+
+class MatchPrefix(Message, frozen=True, tag=34):
+    prefix: Prefix
+    window: Size | None  # only so many tokens before the match's end are needed
+    ttl_s: Seconds
+    traceparent: Traceparent = None
+
+
+class Matched(Message, frozen=True, tag=35):
+    key: str  # of a lease, unless there are no tokens
+    tokens: Index
+
+
 Request = (
     Choose | Ping | Stat | Renew | Release | Consume | Abandon | Describe | Read | Write | Borrow
-    | Fence | Fetch
+    | Fence | Fetch | Reserve | MatchPrefix
 )  # fmt: skip
 _Greeting = StartTls | Hello | Challenge | Proof | Welcome
 _Reply = Refusal | Done | Chosen | Pong | Stated | Described | Data | Landed | Confirm | Lent
 
-decode = Decoder[Message](Request | _Greeting | _Reply | Fetched)
+decode = Decoder[Message](Request | _Greeting | _Reply | Fetched | Reserved | Matched)

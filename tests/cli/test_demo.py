@@ -76,6 +76,8 @@ def test_the_decoder_gives_the_tokens_of_one_process(shell, real):
     assert report["prompt_tokens"] == len(real[1](report["prompt"]).input_ids)
     assert report["bytes"] == report["prompt_tokens"] * TOKEN_BYTES
     assert report["decoder_computed_tokens"] == 19
+    turn = report["second_turn"]
+    assert turn["matches"] and turn["computed_tokens"] <= 8 < turn["prompt_tokens"]
     assert (report["transport"], report["paths"]) == (
         "local",
         ["mapped", "socket"],

@@ -14,6 +14,7 @@ from kvlink.daemon.session import Session
 from kvlink.entity.entity import Serving
 from kvlink.errors import KVLinkError
 from kvlink.settings import Settings
+from kvlink.store.index import Index
 from kvlink.transport import Paths
 from kvlink.types import Region
 from kvlink.wire import control as calls
@@ -22,8 +23,9 @@ from tests.simulation.machine import Machine
 
 LAYERS, BLOCKS, WORDS = 2, 24, 256
 PEER_TIMEOUT_S = 4.0
+TAG = "model"
 LAYOUT = layouts.describe(
-    [layouts.Form.dense("int32", 4, (BLOCKS, WORDS))], LAYERS, "block *", None, None
+    [layouts.Form.dense("int32", 4, (BLOCKS, WORDS))], LAYERS, "block *", 1, None
 )
 
 
@@ -78,11 +80,12 @@ class Engine:
         self.machine = Machine(world.network, skew_s)
         settings = Settings(
             name=address, stripes=2, connections=2, small_bytes=2048, max_queued_transfers=6,
-            peer_timeout_s=PEER_TIMEOUT_S,
+            peer_timeout_s=PEER_TIMEOUT_S, store_bytes=6 * LAYERS * WORDS * 4, store_chunk_tokens=1,
         )  # fmt: skip
         identity = Identity(address, "mixed", f"{world.stamp():016}", address)
         paths, monitor = Paths(settings, address), Monitor(settings, self.machine)
-        self.core = Core(settings, self.machine, identity, paths, monitor, Ports())
+        self.index = Index(settings, self.machine, paths)
+        self.core = Core(settings, self.machine, identity, paths, monitor, Ports(), self.index)
         self.session = Session(self.core, Drain(self.core), self._answered)
         with self.machine.lock:
             self.core.start()
@@ -107,7 +110,7 @@ class Engine:
         self.pools.append(pool)
         self.world.memory.append(pool)  # a peer may still read it after we have died
         offsets = np.arange(LAYERS)[:, None] * pool.data[0].nbytes
-        call = calls.Register(LAYOUT, "", ArrayMemory(pool.data, offsets))
+        call = calls.Register(LAYOUT, TAG, ArrayMemory(pool.data, offsets))
         self.submit(call, on_end=lambda made: setattr(pool, "id", made.cache_id))
         while pool.id is None:  # the engine waits for it
             self.machine.threads[-1].switch()

@@ -34,7 +34,7 @@ def test_the_invariants_hold_and_every_outcome_is_reached(caplog):
         wanted |= {
             f"{kind} {how}" for how in ("ok", "CancelledError", "DeadlineError", "LinkError")
         }
-    wanted |= {"Pull BusyError", "Abort ok"}
+    wanted |= {"Pull BusyError", "Abort ok", "Save ok", "Save LinkError", "hit"}
     assert not wanted - set(seen)
     assert not caplog.records
 

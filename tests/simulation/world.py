@@ -5,9 +5,11 @@ import itertools
 import random
 import sys
 
-from kvlink.types import Region
+from kvlink.client import arguments
+from kvlink.types import Prefix, Region
 from kvlink.wire import control as calls
-from tests.simulation.engine import PEER_TIMEOUT_S, Engine, require
+from kvlink.wire.peer import MatchPrefix
+from tests.simulation.engine import PEER_TIMEOUT_S, TAG, Engine, require
 from tests.simulation.machine import Network
 
 ADDRESSES = ("a:1", "b:1", "c:1")
@@ -16,7 +18,7 @@ ACTIONS = {
     "publish": 14, "pull": 22, "pull_by_id": 5, "push": 14, "retry_push": 2, "cancel": 6,
     "ready": 8, "renew": 2, "release": 4, "free": 1, "link": 2, "unlink": 1, "cut": 2, "stall": 2,
     "resume": 4, "freeze": 0.5, "restart": 0.7, "tick": 10, "jump": 1, "burst": 1, "abort": 0.7,
-    "pull_early": 3,
+    "pull_early": 3, "save": 6, "match": 6, "load": 8, "clear": 0.5,
 }  # fmt: skip
 GRACE_S = PEER_TIMEOUT_S + 3  # for a handle to end, after its deadline
 
@@ -27,6 +29,7 @@ class World:
         self.stamp = itertools.count(1).__next__
         self.trace, self.seen = [], collections.Counter()
         self.memory, self.landed, self.pushes = [], set(), []
+        self.prompts, self.matches = [self.stamp() for _ in range(3)], []
         self.failure, self.steps = None, 0
         self.engines = [Engine(self, at, 10_000.0 * i) for i, at in enumerate(ADDRESSES)]
 
@@ -103,6 +106,10 @@ class World:
             require(self.seen["Pull ok"] > before, 6, f"no recovery: {self.trace[-1]}")
         for engine in self.engines:
             require(len(engine.core.caches.caches) == 1, 4, "a freed cache is still there")
+            pinned = [
+                chunk for chunk in engine.index.memory.chunks if chunk.pins or not chunk.known
+            ]
+            require(not pinned, 4, f"the store still holds {len(pinned)} chunks for nobody")
             with engine.machine.lock:
                 engine.core.close()
                 engine.core.release()
@@ -147,6 +154,32 @@ class World:
         if taken := ours.take(KEYS[key]):
             where = self.peers(theirs), (Region(key),), taken[0]
             ours.submit(calls.Pull(*where, self.seconds(), True, False, wait=True), **taken[1])
+
+    def _prefix(self):
+        """Its tokens are the stamp of its KV."""
+        stamp, count = self.rng.choice(self.prompts), self.rng.randint(1, 4)
+        return stamp, count, arguments.prefix(Prefix([stamp] * count, tag=TAG))
+
+    def save(self, ours, _):
+        (stamp, count, prefix), store = self._prefix(), self.peers(self.engines[0])[0]
+        if taken := ours.take(count, stamp):
+            ours.submit(calls.Save(store, prefix, taken[0][0], self.seconds(), False), **taken[1])
+
+    def match(self, ours, _):
+        (stamp, _, prefix), stores = self._prefix(), sum(map(self.peers, self.engines[:2]), ())
+        call = calls.Match(stores, MatchPrefix(prefix, None, self.seconds()), self.seconds())
+        ours.submit(call, on_end=lambda match: match.tokens and self.matches.append((stamp, match)))
+
+    def load(self, ours, _):
+        if self.matches and (taken := ours.take(self.matches[-1][1].tokens)):
+            stamp, match = self.matches.pop()
+            where = (calls.PeerRef(match.peer, True),), (Region(match.key),), taken[0]
+            call = calls.Pull(*where, self.seconds(), True, False)
+            ours.submit(call, stamp=stamp, on_end=lambda _: self.note("hit"), **taken[1])
+
+    def clear(self, *_):
+        if not self.engines[0].machine.frozen:
+            self.engines[0].submit(calls.ClearStore(5.0, None))
 
     def burst(self, ours, theirs):
         """Long and short transfers, more than the link's queue holds."""

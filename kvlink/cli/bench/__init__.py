@@ -79,6 +79,7 @@ def bench(
     settings = replace(load(config), listen="127.0.0.1:0", advertise=None, peers=())
     settings = replace(settings, control=None, control_group=None, max_bench_bytes=0)
     settings = replace(settings, metrics=None, events=None, devices=None)
+    settings = replace(settings, store_bytes=0, store_path=None, store_disk_bytes=0)
     if blocks > settings.max_region_blocks:
         raise InvalidRequestError(
             f"a request of {blocks} blocks is over max_region_blocks ({settings.max_region_blocks})"

@@ -79,6 +79,7 @@ def demo(
         "paths": decoded.transfer.paths,
         "device": device,
         "why": decoded.why,
+        "second_turn": msgspec.to_builtins(decoded.second_turn),
     }
     show.result(report, _shown(report), json=json)
     if not report["matches"]:
@@ -124,6 +125,12 @@ def _shown(report: show.Data) -> Group:
         "transport": f"{report['transport']} ({', '.join(report['paths'])})",
         "check": f"{len(report['token_ids'])} new tokens, {verdict} one-process generation",
     }
+    if turn := report["second_turn"]:
+        verdict = "the same" if turn["matches"] else "ANOTHER"
+        rows["next turn"] = (
+            f"a store had all but {turn['computed_tokens']} of its {turn['prompt_tokens']} "
+            f"tokens, and it gave {verdict} next token"
+        )
     if report["device"] != "cpu":
         rows["device"] = "; ".join(filter(None, [report["device"], report["why"]]))
     return show.fields(rows)

@@ -22,9 +22,16 @@ class Prefilled(msgspec.Struct, frozen=True):
     reference_ids: list[int]  # the new tokens of generation in one process
 
 
+class SecondTurn(msgspec.Struct, frozen=True):
+    prompt_tokens: int
+    computed_tokens: int
+    matches: bool
+
+
 class Decoded(msgspec.Struct, frozen=True):
     token_ids: list[int]
     text: str
     computed_tokens: int  # counted at the model's input
     transfer: TransferResult
     why: str  # the link's reason for taking no faster path, if it has one
+    second_turn: SecondTurn | None

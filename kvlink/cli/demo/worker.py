@@ -12,8 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import kvlink
 from kvlink.cache.memory.device import resolve
-from kvlink.cli.demo.messages import Decoded, Job, Prefilled
-from kvlink.engines.transformers import prefill, pull
+from kvlink.cli.demo.messages import Decoded, Job, Prefilled, SecondTurn
+from kvlink.engines.transformers import Handover, load, prefill, pull, save
 
 _KEY = "demo"
 _TTL_S = 3600  # the decoder has yet to load its model
@@ -45,7 +45,26 @@ def _decode(job: Job) -> Decoded:
     if job.max_new_tokens > 1 and not handover.finished:
         whole = model.generate(**handover.inputs, max_new_tokens=job.max_new_tokens - 1, **_GREEDY)
     token_ids = whole[0, input_ids.shape[1] :].tolist()
-    return Decoded(token_ids, tokenizer.decode(token_ids), sum(computed), handover.transfer, why)
+    first = token_ids, tokenizer.decode(token_ids), sum(computed), handover.transfer, why
+    return Decoded(*first, _second_turn(model, whole, handover, computed))
+
+
+def _second_turn(
+    model: Any, whole: torch.Tensor, handover: Handover, computed: list[int]
+) -> SecondTurn | None:
+    """Its prompt is the first's with the answer. None for a model whose KV cannot be reused."""
+    room = 4 * handover.transfer.nbytes * whole.shape[1] // (handover.transfer.tokens or 1)
+    step = {"max_new_tokens": 1, **_GREEDY}
+    with kvlink.start(store_bytes=max(room, 64 << 20), store_chunk_tokens=8) as store:
+        try:
+            save(store, store.address, model, whole, handover.cache).result()
+        except kvlink.InvalidRequestError:
+            return None
+        inputs = load(store, store.address, model, whole, timeout_s=30)
+    computed.clear()
+    found, count = model.generate(**inputs, **step).tolist(), sum(computed)
+    wanted = model.generate(whole, attention_mask=torch.ones_like(whole), **step).tolist()
+    return SecondTurn(whole.shape[1], count, found == wanted)
 
 
 def _load(job: Job) -> tuple[Any, Any, torch.Tensor]:

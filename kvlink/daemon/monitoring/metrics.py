@@ -9,6 +9,7 @@ _BUCKETS_S = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.
 _DIRECTIONS = {
     "pull": "received",
     "push": "sent",
+    "save": "sent",
     "served_pull": "sent",
     "served_push": "received",
     "copy": "copied",

@@ -1,12 +1,24 @@
-"""What the transformers adapter refuses: models, prompts and pools that it cannot use."""
+"""What the adapter asks of a model: whether its KV can move, what names it, and how it is fed."""
 
+import hashlib
 import inspect
+from typing import Any
 
 import torch
 from transformers import DynamicCache, GenerationMixin, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from kvlink import BlockPool, IncompatibleError, InvalidRequestError
+
+AXES = "kv batch head token dim"
+_SAMPLED = 16  # values of each parameter that go into the tag
+
+# transformers renamed this argument within version 5, and warns about the old name.
+_CACHE_ARGUMENT = (
+    "cache"
+    if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+    else "past_key_values"
+)
 
 
 def cannot_carry(model: PreTrainedModel, why: str) -> InvalidRequestError:
@@ -64,3 +76,49 @@ def check_prompt(model: PreTrainedModel, input_ids: object) -> None:
     limit = getattr(config, "max_position_embeddings", tokens)
     if tokens > limit and not getattr(config, "rope_parameters", None):
         raise InvalidRequestError(f"the prompt has {tokens} tokens, but the model takes {limit}")
+
+
+def check_reusable(model: PreTrainedModel) -> None:
+    rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    for setting in (rope, *rope.values()):  # one for the model, or one for each kind of layer
+        if isinstance(setting, dict) and setting.get("rope_type") in ("dynamic", "longrope"):
+            raise InvalidRequestError(
+                f"{setting['rope_type']} rotary positions depend on a sequence's length, "
+                "so this model's prefixes cannot be reused: use no pool and no store"
+            )
+
+
+def layers_of_turn(sequence: torch.Tensor, cache: DynamicCache) -> list[Any]:
+    """`generate` gave `sequence`, and left its KV in `cache`."""
+    tokens = cache.get_seq_length()
+    if sequence.ndim != 2 or len(sequence) != 1 or not 0 <= sequence.shape[1] - tokens <= 1:
+        raise InvalidRequestError(
+            f"the cache holds {tokens} tokens, so it is not that of a sequence "
+            f"of shape {list(sequence.shape)}"
+        )
+    layers: list[Any] = cache.layers
+    if tokens and (rows := len(layers[0].keys)) != 1:
+        raise InvalidRequestError(f"the cache holds {rows} sequences (beams), and a turn is one")
+    return layers
+
+
+def generate_inputs(input_ids: torch.Tensor, cache: DynamicCache) -> dict[str, Any]:
+    return {
+        "input_ids": input_ids,
+        "attention_mask": torch.ones_like(input_ids),  # or pad tokens would count as padding
+        _CACHE_ARGUMENT: cache,
+        # Whatever the model's config says. With use_cache off, the prompt would be cached twice.
+        "use_cache": True,
+        "cache_implementation": None,
+    }
+
+
+def model_tag(model: PreTrainedModel) -> str:
+    """A model's name would miss a weight update, and vary with its path."""
+    weights = (parameter.detach().flatten() for parameter in model.parameters())
+    sample = torch.cat([flat[:: len(flat) // _SAMPLED + 1].float() for flat in weights])
+    return f"{model.config.model_type} in {model.dtype}, weights {digest(sample)}"
+
+
+def digest(tensor: torch.Tensor) -> str:
+    return hashlib.blake2b(tensor.cpu().numpy().tobytes(), digest_size=16).hexdigest()

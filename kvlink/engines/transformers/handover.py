@@ -1,17 +1,6 @@
-"""Hands a prompt from one Hugging Face transformers model to its copy in another process.
-
-    prefill(node, "request-1", model, input_ids)                   # on the prefill side
-
-    handover = pull(node, address, "request-1", model, input_ids)  # on the decode side
-    model.generate(**handover.inputs, max_new_tokens=19)
-
-The prompt's whole KV moves, with the first new token, so the decoder never computes the prompt.
-Each layer can be pulled as soon as it is computed. With a pool, only what the decoder lacks moves.
-"""
+"""A prompt's way from a prefill process to a decoder, and the decoder's pool."""
 
 import functools
-import hashlib
-import inspect
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -20,7 +9,7 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from transformers import DynamicCache, GenerationMixin, PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from kvlink import (
     BlockPool,
@@ -29,7 +18,6 @@ from kvlink import (
     DeadlineError,
     Handle,
     IncompatibleError,
-    InvalidRequestError,
     KeyInfo,
     Lease,
     Link,
@@ -37,20 +25,20 @@ from kvlink import (
     Region,
     TransferResult,
 )
-from kvlink.engines._hf_checks import cannot_carry, check_model, check_pool, check_prompt
-
-__all__ = ["Handover", "make_pool", "prefill", "pull", "store"]
-
-_AXES = "kv batch head token dim"
-_SAMPLED = 16  # values of each parameter that go into the tag
-_POLL_S = 0.01  # between look-ups of a key that is not there yet
-
-# transformers renamed this argument within version 5, and warns about the old name.
-_CACHE_ARGUMENT = (
-    "cache"
-    if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
-    else "past_key_values"
+from kvlink.engines.transformers.model import (
+    AXES,
+    cannot_carry,
+    check_model,
+    check_pool,
+    check_prompt,
+    check_reusable,
+    digest,
+    generate_inputs,
+    layers_of_turn,
+    model_tag,
 )
+
+_POLL_S = 0.01  # between look-ups of a key that is not there yet
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -89,7 +77,7 @@ def prefill(
     }
     with ExitStack() as stack:
         publisher = _Publisher(node, key, model, input_ids, ttl_s, device, stack)
-        inputs = _generate_inputs(input_ids.to(model.device), _Watched(publisher.computed))
+        inputs = generate_inputs(input_ids.to(model.device), _Watched(publisher.computed))
         try:
             sequences = model.generate(**(options | one_step | inputs))  # type: ignore[operator]
             return publisher.finish(int(sequences[0, -1]))
@@ -135,7 +123,7 @@ def pull(
         if pool is None:
             layers, held = len(layout["layers"]), None
             kv = node.allocate(
-                layers, layout["shape"], dtype, axes=_AXES, tag=tags[0], device=device
+                layers, layout["shape"], dtype, axes=AXES, tag=tags[0], device=device
             )
             stack.callback(kv.free)
         else:
@@ -157,7 +145,7 @@ def pull(
     sequence = torch.cat([input_ids, input_ids.new_full((1, 1), first_token)], dim=1)
     ends = model.generation_config.eos_token_id
     return Handover(
-        inputs=_generate_inputs(sequence.to(model.device), pulled),
+        inputs=generate_inputs(sequence.to(model.device), pulled),
         cache=pulled,
         finished=first_token in (ends if isinstance(ends, list | tuple) else [ends]),
         transfer=transfer,
@@ -174,20 +162,14 @@ def make_pool(
 ) -> BlockPool:
     """A decoder's pool, over a new cache for this model's KV. `pool.cache.free()` ends it."""
     check_model(model)
-    rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
-    for setting in (rope, *rope.values()):  # one for the model, or one for each kind of layer
-        if isinstance(setting, dict) and setting.get("rope_type") in ("dynamic", "longrope"):
-            raise InvalidRequestError(
-                f"{setting['rope_type']} rotary positions depend on a sequence's length, "
-                "so this model's prefixes cannot be reused: pull without a pool"
-            )
+    check_reusable(model)
     token, probe = torch.zeros((1, 1), dtype=torch.long, device=model.device), DynamicCache()
     plain = {"max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1}
-    model.generate(**_generate_inputs(token, probe), **plain)  # type: ignore[operator]
+    model.generate(**generate_inputs(token, probe), **plain)  # type: ignore[operator]
     first: Any = probe.layers[0]
     keys = first.keys
-    shape, tag = (2, blocks, keys.shape[1], block_size, keys.shape[3]), _model_tag(model)
-    cache = node.allocate(len(probe.layers), shape, keys.dtype, axes=_AXES, tag=tag, device=device)
+    shape, tag = (2, blocks, keys.shape[1], block_size, keys.shape[3]), model_tag(model)
+    cache = node.allocate(len(probe.layers), shape, keys.dtype, axes=AXES, tag=tag, device=device)
     return BlockPool(node, cache)
 
 
@@ -202,16 +184,9 @@ def store(
     """Keep a finished turn, so that the next need not move it. `generate` gave `sequence`, of
     shape [1, tokens], and left its KV in `cache`.
     """
-    check_pool(pool, _model_tag(model))
+    check_pool(pool, model_tag(model))
     tokens, size = cache.get_seq_length(), pool.block_size
-    if sequence.ndim != 2 or len(sequence) != 1 or not 0 <= sequence.shape[1] - tokens <= 1:
-        raise InvalidRequestError(
-            f"the cache holds {tokens} tokens, so it is not that of a sequence "
-            f"of shape {list(sequence.shape)}"
-        )
-    layers: list[Any] = cache.layers
-    if tokens and (rows := len(layers[0].keys)) != 1:
-        raise InvalidRequestError(f"the cache holds {rows} sequences (beams), and a turn is one")
+    layers = layers_of_turn(sequence, cache)
     stop = tokens - tokens % size
     with pool.reserve(sequence[0, :stop], salt=salt) as held:
         if held.cached == stop:
@@ -306,7 +281,7 @@ class _Publisher:
         stack: ExitStack,
     ) -> None:
         self._node, self._key, self._model, self._stack = node, key, model, stack
-        self._allocate = functools.partial(node.allocate, axes=_AXES, device=device)
+        self._allocate = functools.partial(node.allocate, axes=AXES, device=device)
         self._ttl_s, self._tokens, self._tags = ttl_s, input_ids.shape[1], _tags(model, input_ids)
         # The decoder half of a model such as BART counts its encoder's layers as its own.
         halved = getattr(model.config, "decoder_layers", None)
@@ -370,29 +345,7 @@ class _Publisher:
         raise cannot_carry(self._model, why)
 
 
-def _generate_inputs(input_ids: torch.Tensor, cache: DynamicCache) -> dict[str, Any]:
-    return {
-        "input_ids": input_ids,
-        "attention_mask": torch.ones_like(input_ids),  # or pad tokens would count as padding
-        _CACHE_ARGUMENT: cache,
-        # Whatever the model's config says. With use_cache off, the prompt would be cached twice.
-        "use_cache": True,
-        "cache_implementation": None,
-    }
-
-
-def _model_tag(model: PreTrainedModel) -> str:
-    """A model's name would miss a weight update, and vary with its path."""
-    weights = (parameter.detach().flatten() for parameter in model.parameters())
-    sample = torch.cat([flat[:: len(flat) // _SAMPLED + 1].float() for flat in weights])
-    return f"{model.config.model_type} in {model.dtype}, weights {_digest(sample)}"
-
-
 def _tags(model: PreTrainedModel, input_ids: torch.Tensor) -> tuple[str, str]:
     """Of a parcel's KV, and of its token."""
-    tag = _model_tag(model)
-    return tag, f"{tag}, prompt {_digest(input_ids.long())} of {input_ids.shape[1]} tokens"
-
-
-def _digest(tensor: torch.Tensor) -> str:
-    return hashlib.blake2b(tensor.cpu().numpy().tobytes(), digest_size=16).hexdigest()
+    tag = model_tag(model)
+    return tag, f"{tag}, prompt {digest(input_ids.long())} of {input_ids.shape[1]} tokens"

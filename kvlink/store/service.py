@@ -1,0 +1,232 @@
+"""The store's answers to peers: an expect for what a save brings, and a lease for what matches."""
+
+import functools
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kvlink.cache.keys import Expect, Keys, Lease
+from kvlink.cache.manager import Cache
+from kvlink.cache.memory import Memory
+from kvlink.cache.region import LocalRegion
+from kvlink.errors import BusyError, CapacityError, IncompatibleError
+from kvlink.runtime.base import Runtime
+from kvlink.settings import Settings
+from kvlink.store.chunks import Chunk, Tag, chunk_ids
+from kvlink.store.geometry import Geometry, whole_block
+from kvlink.store.index import Index
+from kvlink.types import TokenRange
+from kvlink.wire import control
+from kvlink.wire.peer import Extent, Layout, Matched, MatchPrefix, Reserve, Reserved
+
+K = TypeVar("K", Lease, Expect)
+
+_MOST_GAPS = 64  # of one save. A later save fills the rest
+_ID_BYTES = 32
+_LOOK_S = 0.005
+
+
+class Store:
+    def __init__(
+        self,
+        settings: Settings,
+        runtime: Runtime,
+        index: Index,
+        keys: Keys,
+        emit: Callable[[str, dict[str, Any]], None],
+    ) -> None:
+        self.index, self._runtime, self._keys, self._emit = index, runtime, keys, emit
+        self._size, self._patience_s = index.chunk_tokens, min(1.0, settings.peer_timeout_s / 4)
+
+    def reserve(self, request: Reserve, admit: Callable[[], None]) -> Reserved:
+        """Room for a rank's share of the chunks that lack it. Blocks."""
+        index, name, rank = self.index, request.prefix.tag, request.layout
+        start, stop = -(-request.tokens[0] // self._size), request.tokens[1] // self._size
+        ids = chunk_ids(request.prefix, self._size)[:stop]
+        geometry = self._geometry(name, whole_block(rank, self._size))
+        view = index.memory.view(geometry, rank.shard)
+        there = known.chunks if (known := index.tags.get(name)) else {}
+        self._await_disk(sum(id not in there for id in ids[start:]) * geometry.slot_bytes)
+        with self._runtime.lock:
+            admit()
+            if (tag := index.tag(name, geometry)).geometry.block != geometry.block:
+                raise BusyError(f"tag {name!r:.200} has just got another layout: save again")
+            return self._claim(request, tag, view, dict(enumerate(ids[start:], start)))
+
+    def _geometry(self, name: str, block: Layout) -> Geometry:
+        if (tag := self.index.tags.get(name)) is None:
+            geometry = self.index.geometry(block)
+        else:
+            try:
+                (geometry := tag.geometry).require_same(block)
+            except IncompatibleError as error:
+                text = f"the store has tag {name!r:.200} in another shape: {error}"
+                raise IncompatibleError(text) from None
+        if geometry.slot_bytes > (most := self.index.memory.nbytes):
+            raise CapacityError(
+                f"a chunk has {geometry.slot_bytes} bytes, and store_bytes is {most}"
+            )
+        return geometry
+
+    def _await_disk(self, nbytes: int) -> None:
+        """Briefly, where making room would evict what has not been written yet."""
+        disk, room = self.index.disk, max(0, self.index.memory.nbytes - nbytes)
+        for _ in range(int(self._patience_s / _LOOK_S) if disk else 0):
+            if disk and nbytes and disk.unwritten_bytes > room:
+                time.sleep(_LOOK_S)
+            else:
+                return
+
+    def _claim(
+        self, request: Reserve, tag: Tag, view: tuple[Layout, Memory], ids: dict[int, bytes]
+    ) -> Reserved:
+        index, shard = self.index, request.layout.shard
+        ours, every = tag.geometry.share(request.layout)
+        group = b"%d %d" % ((shard.tp_size, shard.pp_size) if shard else (1, 1))
+        chain = {
+            at: tag.chunks.get(id) or tag.chunks.get(id + group) or index.draft(tag, id + group)
+            for at, id in ids.items()
+        }
+        index.pin(
+            pinned := [chunk for chunk in chain.values() if chunk.slot >= 0 or not chunk.file]
+        )
+        for chunk in (chunk for chunk in pinned if chunk.slot < 0):
+            index.counts["unsaved_chunks"] += 1
+            index.forget(chunk)
+        drafts = {at: index.drafts[chunk] for at, chunk in chain.items() if chunk in index.drafts}
+        gaps = _runs([at for at, draft in drafts.items() if not draft.claimed & ours])[:_MOST_GAPS]
+        claimed = [at for gap in gaps for at in range(*gap)]
+
+        def ended(landed: bool) -> None:
+            for at in claimed:
+                if chain[at] in index.drafts and landed:
+                    drafts[at].landed |= ours
+                    if drafts[at].landed == every:
+                        index.finish(chain[at], chain[at].id[:_ID_BYTES])
+                elif not landed:
+                    drafts[at].claimed &= ~ours
+            for at, draft in drafts.items():
+                if not draft.claimed and chain[at] in index.drafts:
+                    index.forget(chain[at])
+            index.used(list(chain.values()))
+            for chunk in pinned:
+                index.unpin(chunk)
+            if landed:
+                self._emit("store.saved", {"tag": tag.name, "tokens": len(claimed) * self._size})
+
+        for at in claimed:
+            drafts[at].claimed |= ours
+        if not gaps:
+            ended(False)
+            return Reserved(())
+        call = control.Expect(request.key, (), request.timeout_s, False, request.traceparent)
+        key = Expect(self._regions(tag, view, chain, gaps), call, self._runtime.now())
+        self._add(key, lambda: ended(key.outcome == "landed"))
+        return Reserved(tuple((a * self._size, b * self._size) for a, b in gaps))
+
+    def match(self, request: MatchPrefix, admit: Callable[[], None]) -> Matched:
+        """A lease on the longest run of chunks. Those on disk start to load. Blocks."""
+        index, name = self.index, request.prefix.tag
+        tag = index.tags.get(name)
+        if tag is not None and tag.geometry.slot_bytes > index.memory.nbytes:
+            tag = None
+        ids = chunk_ids(request.prefix, self._size) if tag else []
+        view = index.memory.view(tag.geometry) if tag else None
+        with self._runtime.lock:
+            admit()
+            found, asked = Matched("", 0), len(request.prefix.tokens) // 4
+            if tag is not None and view is not None and index.tags.get(name) is tag:
+                found = self._lease(request, tag, view, ids)
+            index.counts.update(matches=1, asked_tokens=asked, hit_tokens=found.tokens)
+            self._emit("store.matched", {"tag": name, "asked": asked, "tokens": found.tokens})
+            return found
+
+    def _lease(
+        self, request: MatchPrefix, tag: Tag, view: tuple[Layout, Memory], ids: list[bytes]
+    ) -> Matched:
+        index, window = self.index, -(-(request.window or 1 << 62) // self._size)
+        start, stop = _longest([id in tag.chunks for id in ids], window)
+        pinned = [tag.chunks[id] for id in ids[start:stop]]
+        count = index.pin(pinned)
+        if start and count < len(pinned):  # a part of a window is no use
+            count = 0
+        for chunk in pinned[count:]:
+            index.unpin(chunk)
+        if not (chunks := pinned[:count]):
+            return Matched("", 0)
+
+        def ended() -> None:
+            index.used(chunks)
+            for chunk in chunks:
+                index.unpin(chunk)
+
+        loading = index.disk.loading if index.disk else {}
+        awaited = {chunk for chunk in chunks if chunk in loading}
+        name = f"store/{secrets.token_hex(12)}"
+        call = control.Publish(
+            name, (), request.ttl_s, False, b"", bool(awaited), request.traceparent
+        )
+        regions = self._regions(tag, view, dict(enumerate(chunks, start)), [(start, start + count)])
+        self._add(key := Lease(regions, call, self._runtime.now()), ended)
+        for chunk in awaited:
+            loading[chunk].append(functools.partial(self._loaded, key, awaited, chunk))
+        return Matched(key.name, (start + count) * self._size)
+
+    def _loaded(self, key: Lease, awaited: set[Chunk], chunk: Chunk, whole: bool) -> None:
+        awaited.remove(chunk)
+        if not whole:
+            self._keys.release(key)
+        elif not awaited and key.outcome is None:
+            key.gate.open(None)
+            self._keys.changed(key)
+
+    def _regions(
+        self,
+        tag: Tag,
+        view: tuple[Layout, Memory],
+        chain: dict[int, Chunk],
+        runs: Sequence[TokenRange],
+    ) -> list[LocalRegion]:
+        """Of a cache that has no id, so that nobody reaches it but through the key."""
+        (layout, memory), blocks = view, tag.geometry.blocks
+        slots = np.zeros(max(chain) + 1, np.int64)
+        slots[list(chain)] = [chunk.slot for chunk in chain.values()]
+        table = (slots[:, None] * blocks + np.arange(blocks)).ravel()
+        cache, layers = Cache(0, layout, memory, tag.name, owner=False), layout.layer_ids
+        spans = [(start * self._size, stop * self._size) for start, stop in runs]
+        return [LocalRegion(cache, Extent(layout, s, None, s, layers), table) for s in spans]
+
+    def _add(self, key: K, ended: Callable[[], None]) -> None:
+        try:
+            self._keys.add(key)
+        except BaseException:
+            ended()
+            raise
+        key.ended.then(ended)
+
+    def clear(self, name: str | None, then: Callable[[], None]) -> int:
+        """Call under the lock. A match that has already been made can still be pulled."""
+        count = self.index.clear(name, then)
+        self._emit("store.cleared", {"tag": name, "chunks": count})
+        return count
+
+
+def _runs(positions: Sequence[int]) -> list[TokenRange]:
+    """Ascending numbers, as the ranges that they fill."""
+    runs: list[TokenRange] = []
+    for at in positions:
+        runs.append((runs.pop()[0] if runs and runs[-1][1] == at else at, at + 1))
+    return runs
+
+
+def _longest(present: Sequence[bool], window: int) -> TokenRange:
+    """The last place that has `window` chunks before it, or all of them, and where those start."""
+    best, run = 0, 0
+    for stop, there in enumerate(present, 1):
+        run = run + 1 if there else 0
+        if run >= min(window, stop):
+            best = stop
+    return max(0, best - window), best
