@@ -50,7 +50,7 @@ def _no_descriptors(fleet, host, seconds):
     pid, files = fleet.pids[host], resource.RLIMIT_NOFILE
     yield from _partition(fleet, host, seconds)
     soft, hard = resource.prlimit(pid, files)
-    if soft == min(hard, 1 << 16):  # it has started
+    if fleet.usage(host)["threads"] > 4:  # it has started, and imports nothing more
         resource.prlimit(pid, files, (fleet.usage(host)["descriptors"] + int(3 * seconds), hard))
         yield seconds / 2
         resource.prlimit(pid, files, (soft, hard))
