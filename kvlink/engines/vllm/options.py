@@ -42,7 +42,7 @@ def parse(extra_config: dict[str, Any]) -> Options:
 
 
 def daemon_settings(rank: Rank, kv_role: str) -> dict[str, Any]:
-    """As for `kvlink serve`, with a port and a control socket of its own for each worker."""
+    """As for `kvlink serve`, with a port and a control socket for each worker, and no store."""
     given = config.load()
     if given.control is None:
         control = folder.endpoint(f"{folder.ENGINE}{os.getpid()}")
@@ -54,6 +54,9 @@ def daemon_settings(rank: Rank, kv_role: str) -> dict[str, Any]:
         "listen": _shifted(given.listen, rank.number),
         "advertise": given.advertise and _shifted(given.advertise, rank.number),
         "control": control,
+        "store_bytes": 0,
+        "store_path": None,
+        "store_disk_bytes": 0,
         "name": f"{given.name[:240]}/{rank.number}",
         "role": {"kv_producer": "prefill", "kv_consumer": "decode"}.get(kv_role, "mixed"),
     }
