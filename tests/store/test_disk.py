@@ -77,7 +77,7 @@ def test_the_disk_keeps_its_bound_and_its_order_over_a_restart(fleet, folder, en
             save(node, store, src, prefix(name, 3))
             written(store)
     assert len(files(folder)) == 8
-    with fleet.node(**on(folder, disk=5)) as store:
+    with fleet.node(**on(folder, 8, disk=5)) as store:
         assert [matched(node, store, prefix(name, 3)) for name in (2, 1, 3)] == [0, 2, 3]
     assert len(files(folder)) == 5
 
