@@ -1,33 +1,29 @@
 #!/usr/bin/env bash
-# Two prefill and two decode servers on this host, behind vLLM's own proxy on port 8000.
+# Two prefill and two decode servers on this host, behind vllm-router on port 8000.
 #
-#   examples/vllm/serve.sh PROXY MODEL [flags of vllm serve]
+#   examples/vllm/serve.sh MODEL [flags of vllm serve]
 #
-# PROXY is tests/v1/kv_connector/nixl_integration/toy_proxy_server.py from vLLM's source.
 # DEVICES has each server's CUDA_VISIBLE_DEVICES: "0 1 2 3", or "0,1 2,3 4,5 6,7" for TP 2.
 # It runs until you stop it or one of the five ends.
 set -euo pipefail
 
-if [ $# -lt 2 ] || [ ! -f "$1" ]; then
-  echo "usage: $0 PATH/TO/toy_proxy_server.py MODEL [flags of vllm serve]" >&2
+if [ $# -lt 1 ]; then
+  echo "usage: $0 MODEL [flags of vllm serve]" >&2
   exit 2
 fi
-proxy=$1
-shift
-read -ra devices <<<"${DEVICES:-0 1 2 3}"
+read -ra devices <<<"${DEVICES-0 1 2 3}"
 ports=(8100 8101 8200 8201)
 roles=(kv_producer kv_producer kv_consumer kv_consumer)
 
-# Longer than the proxy keeps a connection, or a server may close one just as it is reused.
-export VLLM_HTTP_TIMEOUT_KEEP_ALIVE=${VLLM_HTTP_TIMEOUT_KEEP_ALIVE:-60}
+# Longer than the router keeps a connection, or a server may close one just as it is reused.
+export VLLM_HTTP_TIMEOUT_KEEP_ALIVE=${VLLM_HTTP_TIMEOUT_KEEP_ALIVE:-120}
 
 trap 'kill $(jobs -p) 2>/dev/null || true; wait' EXIT
 
 for i in 0 1 2 3; do
-  CUDA_VISIBLE_DEVICES=${devices[i]} vllm serve "$@" --host 127.0.0.1 --port "${ports[i]}" \
+  CUDA_VISIBLE_DEVICES=${devices[i]-} vllm serve "$@" --host 127.0.0.1 --port "${ports[i]}" \
     --kv-transfer-config '{
       "kv_connector": "KVLinkConnector",
-      "kv_connector_module_path": "kvlink.engines.vllm",
       "kv_role": "'"${roles[i]}"'",
       "kv_load_failure_policy": "recompute"
     }' &
@@ -40,7 +36,7 @@ for port in "${ports[@]}"; do
   done
 done
 
-python "$proxy" --port 8000 \
-  --prefiller-hosts 127.0.0.1 127.0.0.1 --prefiller-ports "${ports[@]:0:2}" \
-  --decoder-hosts 127.0.0.1 127.0.0.1 --decoder-ports "${ports[@]:2:2}" &
+vllm-router --port 8000 --vllm-pd-disaggregation --policy round_robin \
+  --prefill http://127.0.0.1:8100 --prefill http://127.0.0.1:8101 \
+  --decode http://127.0.0.1:8200 --decode http://127.0.0.1:8201 &
 wait -n

@@ -1,4 +1,4 @@
-"""Time to first token through the proxy, with kvlink and with vLLM's NixlConnector.
+"""Time to first token through the router, with kvlink and with vLLM's NixlConnector.
 
     tests/vllm/run -s tests/vllm/compare_nixl.py
 
@@ -9,9 +9,9 @@ import contextlib
 import statistics
 import time
 
-from tests.vllm.servers import Proxy, Server, new_prompt, until
+from tests.vllm.servers import Router, Server, new_prompt, until
 
-NIXL = {"kv_connector": "NixlConnector", "kv_connector_module_path": None}
+NIXL = {"kv_connector": "NixlConnector"}
 SIDE_CHANNEL, HITS = "VLLM_NIXL_SIDE_CHANNEL_PORT", "external_prefix_cache_hits_total"
 REPEATS = 20
 
@@ -36,20 +36,20 @@ def test_time_to_first_token(model):
                 )
                 for role, port in (("kv_producer", "5600"), ("kv_consumer", "5601"))
             )
-            return prefill, decode, stack.enter_context(Proxy(prefill, decode))
+            return prefill, decode, stack.enter_context(Router(prefill, decode))
 
         pairs = {"kvlink": pair({}), "NixlConnector": pair(NIXL)}
         for processes in pairs.values():
-            prefill, _, proxy = (process.ready() for process in processes)
+            prefill, _, router = (process.ready() for process in processes)
             prompt = new_prompt()
-            assert proxy.text(prompt) == prefill.alone(prompt)
+            assert router.text(prompt) == prefill.alone(prompt)
 
         for tokens in (128, 1024):
             before = {name: decode.metric(HITS) for name, (_, decode, _) in pairs.items()}
             times = {name: [] for name in (*pairs, "one engine")}
             for _ in range(REPEATS):  # in turns, so that all meet the same load on the host
-                for name, (prefill, _, proxy) in pairs.items():
-                    times[name].append(first_token_ms(proxy, new_prompt(tokens)))
+                for name, (prefill, _, router) in pairs.items():
+                    times[name].append(first_token_ms(router, new_prompt(tokens)))
                     until(prefill.is_idle)
                 times["one engine"].append(first_token_ms(pairs["kvlink"][0], new_prompt(tokens)))
             for name, (_, decode, _) in pairs.items():

@@ -5,11 +5,15 @@ checks every byte that attention would read, and writes bytes that depend on the
 """
 
 import contextlib
+import copy
+import dataclasses
 import itertools
 import pickle
 import random
 import time
+from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from vllm import SamplingParams, config
@@ -18,6 +22,7 @@ from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.core import kv_cache_planning as planning
 from vllm.v1.core import kv_cache_utils
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.kv_cache_layout import KVCacheLayout
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
@@ -26,9 +31,10 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
 
 import kvlink
-from kvlink.engines.vllm import layouts
-from kvlink.engines.vllm.messages import Address
-from kvlink.engines.vllm.options import Options, Rank
+from kvlink.engines.vllm import options
+from kvlink.engines.vllm.layouts import Survey
+from kvlink.engines.vllm.options import Rank
+from kvlink.engines.vllm.releases import RELEASE
 from kvlink.engines.vllm.worker import Worker
 from tests.vllm.servers import KV_HEADS, KVLINK
 
@@ -40,36 +46,56 @@ def new_tokens(count):
     return random.Random(next(_ids)).choices(range(512), k=count)
 
 
-def full(tp, block, kind=specs.FullAttentionSpec, **more):
-    shape = {"num_kv_heads": max(1, KV_HEADS // tp), "head_size": 8, "dtype": torch.bfloat16}
-    return kind(block_size=block, **shape | more)
+def _planned(policy, name, shape, **params):
+    """A layer, as this release's planner takes it."""
+    if RELEASE >= "0.35":
+        spec = getattr(specs, name or "AttentionSpec")(**shape)
+        return getattr(managers, f"{policy}Manager").layer_config(spec, **params)
+    return getattr(specs, name or f"{policy}Spec")(**shape, **params)
+
+
+def spec_of(layer):
+    return getattr(layer, "spec", layer)
+
+
+def full(tp, block, policy="FullAttention", name=None, params=(), heads=KV_HEADS, **more):
+    shape = {"num_kv_heads": max(1, heads // tp), "head_size": 8, "dtype": torch.bfloat16}
+    return _planned(policy, name, shape | more | {"block_size": block}, **dict(params))
 
 
 def window(tp, block):
-    return full(tp, block, specs.SlidingWindowSpec, sliding_window=40)
+    return full(tp, block, "SlidingWindow", params={"sliding_window": 40})
 
 
 def chunked(tp, block):
-    return full(tp, block, specs.ChunkedLocalAttentionSpec, attention_chunk_size=64)
+    return full(tp, block, "ChunkedLocalAttention", params={"attention_chunk_size": 64})
 
 
 def latent(tp, block, **more):
-    return full(tp, block, specs.MLAAttentionSpec, num_kv_heads=1, max_tp_shards=1, **more)
+    return full(tp, block, name="MLAAttentionSpec", heads=1, max_tp_shards=1, **more)
+
+
+def fp8(tp, block):
+    return full(tp, block, dtype=torch.uint8, kv_quant_mode=specs.KVQuantMode.FP8_PER_TENSOR)
 
 
 def state(tp, block):
-    return specs.MambaSpec(
-        block_size=block,
-        shapes=((3, 16 // tp), (4 // tp, 4, 4)),
-        dtypes=(torch.bfloat16, torch.float32),
-        page_size_padded=full(tp, block).page_size_bytes,
-        mamba_cache_mode="align",
+    shape = {
+        "block_size": block,
+        "shapes": ((3, 16 // tp), (4 // tp, 4, 4)),
+        "dtypes": (torch.bfloat16, torch.float32),
+        "page_size_padded": spec_of(full(tp, block)).page_size_bytes,
+    }
+    cached = {"enable_prefix_caching": True} if RELEASE >= "0.35" else {"mamba_cache_mode": "align"}
+    return _planned("Mamba", "MambaSpec", shape, **cached)
+
+
+def _layer(backend, scale):
+    named = type("Backend", (), {"get_name": staticmethod(lambda: backend)})
+    scales = {"_k_scale_float": scale, "_v_scale_float": 1.0}
+    return SimpleNamespace(
+        get_attn_backend=lambda: named, isa="vec", is_draft_layer=False, **scales
     )
-
-
-def _layer(backend):
-    named = SimpleNamespace(get_name=lambda: backend)
-    return SimpleNamespace(get_attn_backend=lambda: named, isa="vec")
 
 
 class Engine(contextlib.ExitStack):
@@ -86,15 +112,25 @@ class Engine(contextlib.ExitStack):
         kernel_block=None,
         blocks=160,
         served="tiny",
+        kv_dtype="auto",
+        scale=1.0,
+        heads=None,
+        drafts=False,
+        **extra,
     ):
+        """`heads` has each layer's KV heads. `drafts` orders a step as with a draft model."""
         super().__init__()
+        self.drafts, self.heads = drafts, heads
         self.config = ours = config.VllmConfig(
             model_config=config.ModelConfig(
                 model, max_model_len=MAX_TOKENS, enforce_eager=True, served_model_name=served
             ),
             cache_config=config.CacheConfig(block_size=block, enable_prefix_caching=True),
             kv_transfer_config=config.KVTransferConfig(
-                **KVLINK, kv_role="kv_both", kv_load_failure_policy="recompute"
+                **KVLINK,
+                kv_role="kv_both",
+                kv_load_failure_policy="recompute",
+                kv_connector_extra_config=extra,
             ),
         )
         ours.scheduler_config.max_num_batched_tokens = 64
@@ -102,17 +138,23 @@ class Engine(contextlib.ExitStack):
         cache = ours.cache_config
         cache.kv_cache_layout, cache.block_size = layout, block
         cache.num_gpu_blocks = cache.num_gpu_blocks_override = blocks
-        cache.mamba_cache_mode = "align" if state in layers else "none"
-        self.specs = {f"model.layers.{n}.attn": make(tp, block) for n, make in enumerate(layers)}
+        cache.cache_dtype = kv_dtype
+        if RELEASE < "0.35":
+            cache.mamba_cache_mode = "align" if state in layers else "none"
+        if heads:
+            overrides = [{"total_num_kv_heads": count} for count in heads]
+            ours.model_config.model_arch_config.per_layer_overrides = overrides
+        self.layers = {f"model.layers.{n}.attn": make(tp, block) for n, make in enumerate(layers)}
+        self.specs = {name: spec_of(layer) for name, layer in self.layers.items()}
         for name, spec in self.specs.items():
             kind = "MAMBA2_ATTN" if isinstance(spec, specs.MambaSpec) else backend
-            ours.compilation_config.static_forward_context[name] = _layer(kind)
+            ours.compilation_config.static_forward_context[name] = _layer(kind, scale)
 
         self.ranks = [Rank(t, tp, p, pp) for p in range(pp) for t in range(tp)]
         held = [
             {
                 name: spec
-                for n, (name, spec) in enumerate(self.specs.items())
+                for n, (name, spec) in enumerate(self.layers.items())
                 if n * pp // len(layers) == rank.pp_rank
             }
             for rank in self.ranks
@@ -122,9 +164,12 @@ class Engine(contextlib.ExitStack):
         self.group = {name: n for n, group in enumerate(groups) for name in group.layer_names}
         plan = kv_cache_utils.generate_scheduler_kv_cache_config(plans)
         size, self.hashed = kv_cache_utils.resolve_kv_cache_block_sizes(plan, ours)
-        self.scheduler = Scheduler(
-            ours, plan, StructuredOutputManager(ours), block_size=size, hash_block_size=self.hashed
-        )
+        plan.hash_block_size = self.hashed
+        if RELEASE >= "0.35":
+            plan.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
+                plan, ours, size, self.hashed
+            )
+        self.scheduler = Scheduler(ours, plan, StructuredOutputManager(ours), size, self.hashed)
         kv_cache_utils.init_none_hash(sha256)
 
         kernel = kernel_block and [kernel_block] * len(groups)
@@ -134,41 +179,55 @@ class Engine(contextlib.ExitStack):
         ]
         for memory in self.memories():
             memory.fill_(UNWRITTEN)
-        surveys = list(map(layouts.survey, [ours] * len(plans), plans, self.tensors, self.ranks))
-        stages = surveys[::tp]
+        parsed, places = (
+            options.parse(extra),
+            list(zip(plans, self.ranks, self.tensors, strict=True)),
+        )
+
+        def stages(survey):
+            return [
+                survey._replace(kv_cache_config=plan, rank=rank).kinds(tensors)
+                for plan, rank, tensors in places[::tp]
+            ]
+
         self.nodes = [self.enter_context(kvlink.start()) for _ in self.ranks]
         self.workers = [
-            Worker(node, layouts.Caches(node, served, tensors, stages, rank), rank, Options())
-            for node, tensors, rank in zip(self.nodes, self.tensors, self.ranks, strict=True)
+            Worker(node, Survey(ours, plan, rank, parsed.split_kv), tensors, parsed, stages)
+            for node, (plan, rank, tensors) in zip(self.nodes, places, strict=True)
         ]
+        for worker in self.workers:
+            self.callback(worker.close)
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
-            {(0, n): Address(node.address) for n, node in enumerate(self.nodes)}
+            {(0, n): worker.greeting for n, worker in enumerate(self.workers)}
         )
         self.aggregator = KVOutputAggregator(len(self.ranks))
         self.blocks, self.used, self.params = blocks, set(), {}
-        self.computed, self.stats = 0, {}
+        self.computed, self.stats = 0, Counter()
 
     def memories(self):
         storages = (next(iter(tensors.values())).untyped_storage() for tensors in self.tensors)
         return [torch.empty(0, dtype=torch.uint8).set_(storage) for storage in storages]
 
-    def add(self, tokens, params, max_tokens=3):
+    def add(self, tokens, params, max_tokens=3, id=None, **more):
         sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
         hasher = kv_cache_utils.get_request_block_hasher(self.hashed, sha256)
-        request = Request(f"r{next(_ids)}", list(tokens), sampling, None, block_hasher=hasher)
+        id = id or f"r{next(_ids)}"
+        request = Request(id, list(tokens), sampling, None, block_hasher=hasher, **more)
         self.scheduler.add_request(request)
         return request.request_id
 
-    def prefill(self, tokens, max_tokens=1):
-        id = self.add(tokens, {"do_remote_decode": True}, max_tokens)
+    def prefill(self, tokens, max_tokens=1, **more):
+        return self.answer(self.add(tokens, {"do_remote_decode": True}, max_tokens, **more))
+
+    def answer(self, id):
         while id not in self.params:
             self.step()
         return self.params[id]
 
-    def decode(self, tokens, params):
+    def decode(self, tokens, params, **more):
         """Returns how many of the prompt's tokens were computed here."""
         self.computed = 0
-        self.add(tokens, params, max_tokens=3)
+        self.add(tokens, params, max_tokens=3, **more)
         self.drain()
         return self.computed - 2
 
@@ -180,28 +239,44 @@ class Engine(contextlib.ExitStack):
             time.sleep(0.001)
         assert self.scheduler.kv_cache_manager.usage == 0
 
-    def step(self):
+    def step(self, seconds=0):
+        """Its forward pass takes `seconds`."""
         step = self.scheduler.schedule()
         orders = pickle.loads(pickle.dumps(step.kv_connector_metadata))
         requests = [self.scheduler.requests[id] for id in step.num_scheduled_tokens]
+        for worker in self.workers:
+            worker.begin(orders)
+        time.sleep(seconds)
         for request in requests:
             self.forward(request, step.num_scheduled_tokens[request.request_id])
         outputs = []
         for worker in self.workers:
-            worker.start(orders)
-            worker.publish(orders)
-            ended = KVConnectorOutput(**vars(worker.results()))
-            if stats := worker.stats():
-                for name, value in stats.reduce().items():
-                    self.stats[name] = self.stats.get(name, 0) + value
+            worker.pull(orders)
+            if not self.drafts:
+                worker.publish()
+            ended = KVConnectorOutput(**dataclasses.asdict(worker.results()))
+            ended.kv_connector_worker_meta = worker.unpublished()
+            worker.publish()
+            self.count(worker.stats)
             ids = [request.request_id for request in requests]
             sampled = [[7] * (r.num_computed_tokens == r.num_tokens) for r in requests]
             index = {id: n for n, id in enumerate(ids)}
-            outputs.append(ModelRunnerOutput(ids, index, sampled, kv_connector_output=ended))
-        answers = self.scheduler.update_from_output(step, self.aggregator.aggregate(outputs))
+            rows = (ids, index, sampled) if RELEASE == "0.33" else (ids, sampled)
+            outputs.append(ModelRunnerOutput(*rows, kv_connector_output=ended))
+        with mock.patch.object(self.scheduler.connector, "get_kv_connector_stats", lambda: None):
+            answers = self.scheduler.update_from_output(step, self.aggregator.aggregate(outputs))
+        self.count(self.scheduler.connector._stats)
         for answer in answers[0].outputs if answers else ():
             if answer.finished:
-                self.params[answer.request_id] = answer.kv_transfer_params
+                self.params[answer.request_id] = copy.deepcopy(answer.kv_transfer_params)
+
+    def count(self, stats):
+        if taken := stats.take():
+            self.stats.update(taken.reduce())
+
+    def troubles(self):
+        """The counts that stay at zero on healthy traffic."""
+        return {k: n for k, n in self.stats.items() if n and ("." in k or k == "expired_leases")}
 
     def forward(self, request, count):
         stop = request.num_computed_tokens
@@ -216,6 +291,7 @@ class Engine(contextlib.ExitStack):
                 heads, slots, width = pages.shape[2:]
                 share = getattr(spec, "num_kv_heads", 1)
                 total = 1 if isinstance(spec, specs.MLAAttentionSpec) else KV_HEADS
+                total = self.heads[int(name.split(".")[2])] if self.heads else total
                 first = rank.tp_rank * total // rank.tp_size // share * heads
                 cell = 31 * torch.arange(first, first + heads)[:, None] + torch.arange(width)
                 right = (history[:, None, None] + cell + 17 * int(name.split(".")[2])) % 251
@@ -223,7 +299,7 @@ class Engine(contextlib.ExitStack):
 
                 at = torch.arange(stop)
                 inside = at % spec.block_size
-                read, written = at[_first_read(spec, start) : start], at[start:]
+                read, written = at[_first_read(self.layers[name], start) : start], at[start:]
                 if isinstance(spec, specs.MambaSpec):
                     inside, written = torch.zeros_like(at), at[-1:]
                 place = (table[at // spec.block_size], inside // slots, inside % slots)
@@ -240,11 +316,12 @@ class Engine(contextlib.ExitStack):
         assert all((memory == UNWRITTEN).all() for memory in self.memories())
 
 
-def _first_read(spec, token):
-    if isinstance(spec, specs.MambaSpec):
+def _first_read(layer, token):
+    params = layer.manager_config.params if RELEASE >= "0.35" else layer
+    if isinstance(spec_of(layer), specs.MambaSpec):
         return max(0, token - 1)
-    if isinstance(spec, specs.SlidingWindowSpec):
-        return max(0, token - spec.sliding_window + 1)
-    if isinstance(spec, specs.ChunkedLocalAttentionSpec):
-        return token - token % spec.attention_chunk_size
+    if size := getattr(params, "sliding_window", None):
+        return max(0, token - size + 1)
+    if size := getattr(params, "attention_chunk_size", None):
+        return token - token % size
     return 0

@@ -1,4 +1,4 @@
-"""Real `vllm serve` processes and vLLM's own proxy, with a tiny Llama of random weights."""
+"""Real `vllm serve` processes and vllm-router, with a tiny Llama of random weights."""
 
 import contextlib
 import itertools
@@ -20,24 +20,28 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-PROXY = Path(sys.prefix, "toy_proxy_server.py")
+from kvlink.engines.vllm.releases import RELEASE
+
 WORDS = [f"w{n}" for n in range(512)]
 LAYERS, KV_HEADS, HEAD_SIZE, BLOCK = 4, 4, 32, 32
 BLOCK_BYTES = LAYERS * KV_HEADS * BLOCK * 2 * HEAD_SIZE * 4
 ON_A_CPU = [
     *("--served-model-name", "tiny", "--dtype", "float32", "--enforce-eager"),
     *("--max-model-len", "8192", "--block-size", str(BLOCK)),
+    *("--max-num-seqs", "8", "--max-num-batched-tokens", "1024"),
     *("--kv-cache-memory-bytes", str(1024 * BLOCK_BYTES), "--gpu-memory-utilization", "0.1"),
     *("--worker-cls", "cpu_shim.Worker", "--compilation-config", '{"custom_ops":["none"]}'),
 ]
-KVLINK = {"kv_connector": "KVLinkConnector", "kv_connector_module_path": "kvlink.engines.vllm"}
+KVLINK = {"kv_connector": "KVLinkConnector"}
+ASYNC = RELEASE >= "0.34"  # before that, the CPU's model runner cannot
 
+_SERVER_ENV = {"VLLM_LOG_STATS_INTERVAL": "1", "VLLM_SERVER_DEV_MODE": "1"}  # which has /sleep
 _ports, _seeds = itertools.count(8300), itertools.count()
 
 
-def save_model(folder):
+def save_model(folder, seed=0, **saving):
     """Its weights are large enough that every token of the prompt bears on the text."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = LlamaConfig(
         vocab_size=len(WORDS),
         hidden_size=8 * HEAD_SIZE,
@@ -50,7 +54,7 @@ def save_model(folder):
         bos_token_id=None,
         eos_token_id=None,
     )
-    LlamaForCausalLM(config).save_pretrained(folder)
+    LlamaForCausalLM(config).save_pretrained(folder, **saving)
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
@@ -69,8 +73,13 @@ def until(condition, timeout_s=20):
     return found
 
 
+def has_ticket(params):
+    """vLLM may add entries of its own to an answer's `kv_transfer_params`."""
+    return bool({"kvlink", "do_remote_prefill"} & set(params or ()))
+
+
 def body(prompt, **more):
-    return {"model": "tiny", "prompt": prompt, "temperature": 0, "max_tokens": 12} | more
+    return {"model": "tiny", "prompt": prompt, "temperature": 0, "max_tokens": 4} | more
 
 
 class Api:
@@ -79,8 +88,8 @@ class Api:
         url, once = f"http://{host}:{port}", httpx.Limits(max_keepalive_connections=0)
         self.http = httpx.Client(base_url=url, timeout=120, limits=once, trust_env=False)
 
-    def post(self, prompt, **more):
-        return self.http.post("/v1/completions", json=body(prompt, **more))
+    def post(self, prompt, headers=None, **more):
+        return self.http.post("/v1/completions", json=body(prompt, **more), headers=headers)
 
     def stream(self, prompt, **more):
         return self.http.stream("POST", "/v1/completions", json=body(prompt, stream=True, **more))
@@ -94,9 +103,10 @@ class Api:
         """One engine's own text. The salt keeps it apart from all else in the prefix cache."""
         return self.text(prompt, cache_salt=uuid.uuid4().hex, **more)
 
-    def prefill(self, prompt):
-        """The proxy's first step."""
-        response = self.post(prompt, max_tokens=1, kv_transfer_params={"do_remote_decode": True})
+    def prefill(self, prompt, **more):
+        """The router's first step."""
+        params = {"do_remote_decode": True}
+        response = self.post(prompt, max_tokens=1, kv_transfer_params=params, **more)
         return response.json()["kv_transfer_params"]
 
     def metric(self, name, **labels):
@@ -117,6 +127,8 @@ class Api:
             "computed": self.metric(tokens, source="local_compute"),
             "blocks": self.metric("kvlink_pull_bytes_total") / BLOCK_BYTES,
             "failed": self.metric("kvlink_failed_pulls_total"),
+            "recomputes": self.metric("kvlink_recomputes_total"),
+            "failures": self.metric("kvlink_failures_total"),
             "expired": self.metric("kvlink_expired_leases_total"),
         }
 
@@ -172,9 +184,10 @@ class Process(Api):
 class Server(Process):
     def __init__(self, model, *flags, host="127.0.0.1", under=(), env=(), **transfer):
         port, config = next(_ports), json.dumps(KVLINK | transfer)
-        command = [*under, "vllm", "serve", model, "--host", host, "--port", str(port)]
+        vllm = [sys.executable, "-Pm", "async_vllm"] if ASYNC else ["vllm"]
+        command = [*under, *vllm, "serve", model, "--host", host, "--port", str(port)]
         command += [*ON_A_CPU, *flags, "--kv-transfer-config", config]
-        super().__init__(command, port, host, dict(env, VLLM_LOG_STATS_INTERVAL="1"))
+        super().__init__(command, port, host, dict(env, **_SERVER_ENV))
 
     def kvlink(self, *args):
         return subprocess.run(["kvlink", *args], env=self.env, capture_output=True, text=True)
@@ -184,12 +197,11 @@ class Server(Process):
         return self.metric("kv_cache_usage_perc") == 0
 
 
-class Proxy(Process):
-    health = "/healthcheck"
-
+class Router(Process):
     def __init__(self, prefill, decode):
         port = next(_ports)
-        command = [sys.executable, PROXY, "--port", str(port)]
-        for side, server in (("prefiller", prefill), ("decoder", decode)):
-            command += [f"--{side}-host", server.host, f"--{side}-port", str(server.port)]
+        command = ["vllm-router", "--port", str(port), "--prometheus-port", str(next(_ports))]
+        command += ["--vllm-pd-disaggregation", "--worker-startup-check-interval", "1"]
+        for side, server in (("prefill", prefill), ("decode", decode)):
+            command += [f"--{side}", f"http://{server.host}:{server.port}"]
         super().__init__(command, port)

@@ -1,16 +1,13 @@
 import httpx
 import pytest
 
-from tests.vllm.servers import ON_A_CPU, PROXY, Api, Process, new_prompt, until
-
-
-class Example(Process):
-    health = "/healthcheck"
+from tests.vllm.servers import ON_A_CPU, Api, Process, new_prompt, until
 
 
 @pytest.mark.full
 def test_the_example_serves_from_two_prefills_and_two_decoders_and_stops_them(model):
-    with Example(["examples/vllm/serve.sh", PROXY, model, *ON_A_CPU], 8000) as example:
+    command = ["examples/vllm/serve.sh", model, *ON_A_CPU]
+    with Process(command, 8000, env={"DEVICES": ""}) as example:
         example.ready()
         prompts = [new_prompt() for _ in range(4)]
         texts = [example.text(prompt) for prompt in prompts]

@@ -1,16 +1,14 @@
 """Every layout and kind of cache, on tensors shaped by vLLM's own code."""
 
-import logging
 from functools import partial
 
 import pytest
 import torch
-from vllm.v1 import kv_cache_interface as specs
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 import kvlink
 from kvlink.engines.vllm.groups import require_supported
-from tests.vllm.engines import chunked, full, latent, new_tokens, state, window
+from tests.vllm.engines import chunked, fp8, full, latent, new_tokens, spec_of, state, window
 
 LAYOUTS = [layout.name for layout in KVCacheLayout]
 
@@ -24,17 +22,14 @@ def indexer(tp, block):
     return latent(tp, block, head_size=12, dtype=torch.uint8)
 
 
-def fp8(tp, block):
-    return full(tp, block, dtype=torch.uint8, kv_quant_mode=specs.KVQuantMode.FP8_PER_TENSOR)
-
-
 def assert_hands_over(prefill, decode):
     first = new_tokens(150)
     # The lengths put the last token, and a window's first, on both sides of a block's edge.
     for tokens in (first, first + new_tokens(70), *map(new_tokens, (2, 64, 65, 66, 71, 72, 73))):
         assert decode.decode(tokens, prefill.prefill(tokens)) == 1
         prefill.drain()
-    assert decode.stats["pulls"] == 9 * len(decode.ranks) and not decode.stats["failed_pulls"]
+    assert decode.stats["pulls"] == 9 * len(decode.ranks) and not decode.troubles()
+    assert not prefill.troubles()
     decode.assert_wrote_only_its_blocks()
 
 
@@ -44,7 +39,7 @@ def test_every_layout_maps_to_every_other_across_tp_sizes(engine, source, target
     prefill, decode = engine(layout=source), engine(layout=target, tp=2)
     tokens = new_tokens(50)
     assert decode.decode(tokens, prefill.prefill(tokens)) == 1
-    assert decode.stats["pull_bytes"] == 49 * 4 * full(1, 1).page_size_bytes
+    assert decode.stats["pull_bytes"] == 49 * 4 * spec_of(full(1, 1)).page_size_bytes
     decode.assert_wrote_only_its_blocks()
 
 
@@ -54,6 +49,7 @@ ROCM = {"layers": [halves] * 4, "backend": "ROCM_ATTN", "layout": "LHBNC"}
 CPU = {"backend": "CPU_ATTN", "layout": "LBHNC"}
 WINDOWS = {"layers": [window, window, full] * 2}
 MAMBA = {"layers": [state, state, state, full]}
+UNEVEN = {"layers": [full, partial(full, heads=2, head_size=16)], "heads": [4, 2]}  # as Gemma 4
 MAPS = {
     "TP and PP": ({"tp": 2, "pp": 3}, {"tp": 4, "pp": 2}),
     "repeated heads at the source": ({"tp": 8}, {"tp": 2}),
@@ -61,6 +57,17 @@ MAPS = {
     "block sizes": ({"block": 64}, {"block": 16, "backend": "TRITON_ATTN"}),
     "kernel blocks": ({"block": 32, "kernel_block": 16}, {"block": 64, "kernel_block": 32}),
     "fp8": ({"layers": [fp8] * 2}, {"layers": [fp8] * 2, "tp": 2}),
+    "two names of fp8": (
+        {"layers": [fp8] * 2, "kv_dtype": "fp8"},
+        {"layers": [fp8] * 2, "kv_dtype": "fp8_e4m3"},
+    ),
+    "two names of a model": ({}, {"served": "/another/path"}),
+    "a composite backend": (
+        {"backend": "TRITON_FLASH_ATTN", "tp": 2},
+        {"backend": "TRITON_FLASHINFER", "tp": 4},
+    ),
+    "heads that differ by layer": (UNEVEN | {"tp": 4}, UNEVEN),
+    "K and V apart": ({"split_kv": True}, {"split_kv": True, "tp": 2, "layout": "LBHNC"}),
     "MLA": (MLA | {"tp": 2}, MLA | {"tp": 4, "pp": 2, "block": 32}),
     "MLA with an indexer on one stage": (SPARSE | {"pp": 2}, SPARSE | {"tp": 2, "pp": 4}),
     "opaque pages": (ROCM | {"tp": 2}, ROCM | {"tp": 2, "pp": 2}),
@@ -84,28 +91,51 @@ REFUSALS = {
     "K 8 V 8": (CPU, {}),
     "windowed in blocks of 32": (WINDOWS, WINDOWS | {"block": 32}),
     "at TP 2": (MAMBA, MAMBA | {"tp": 2}),
-    "another model": ({}, {"served": "another model"}),
+    "another model": ({}, {"served": "another model", "weights": ""}),
+    "fp8_e5m2": (
+        {"layers": [fp8], "kv_dtype": "fp8"},
+        {"layers": [fp8], "kv_dtype": "fp8_e5m2"},
+    ),
+    "apart (split_kv)": ({}, {"split_kv": True}),
     "3 layers": ({}, {"layers": [full] * 3}),
     "dtype differs": ({}, {"layers": [partial(full, dtype=torch.float16)] * 4}),
 }
 
 
 @pytest.mark.parametrize("named", REFUSALS)
-def test_what_cannot_be_mapped_is_refused_by_name_and_recomputed(engine, caplog, named):
+def test_what_cannot_be_mapped_is_refused_by_name_and_recomputed(engine, log, named):
     prefill, decode = (engine(**side) for side in REFUSALS[named])
-    tokens, log = new_tokens(50), logging.getLogger("vllm.kvlink")
-    log.addHandler(caplog.handler)
+    tokens = new_tokens(50)
     assert decode.decode(tokens, prefill.prefill(tokens)) == 50
-    log.removeHandler(caplog.handler)
-    assert "IncompatibleError" in caplog.text and named in caplog.text
+    assert "IncompatibleError" in log.text and named in log.text
+    assert decode.troubles() == {"failures.pull.IncompatibleError": len(decode.ranks)}
     assert not decode.stats["pull_bytes"]
+    prefill.drain()
+
+
+@pytest.mark.parametrize(
+    ("side", "tag"),
+    [
+        ({}, "K 8 V 8"),
+        ({"split_kv": True}, "K 8 V 8"),
+        ({"backend": "TRITON_FLASH_ATTN"}, "TRITON_FLASH_ATTN LBNHC pages of 4 heads"),
+        ({"layers": [fp8] * 4, "kv_dtype": "fp8_e4m3"}, "K 8 V 8 fp8_e4m3"),
+    ],
+)
+def test_a_key_holds_what_the_first_release_expects_and_its_tickets_are_taken(engine, side, tag):
+    prefill, decode, tokens = engine(**side), engine(**side), new_tokens(50)
+    params = prefill.prefill(tokens)
+    layout = prefill.nodes[0].stat(params["kvlink"]["key"]).layout
+    assert layout["tag"] == f"{tag}; 4 layers (9bc583); tiny"
+    del params["kvlink"]["origin"]
+    assert decode.decode(tokens, params) == 1
     prefill.drain()
 
 
 @pytest.mark.parametrize(
     ("named", "layer"),
     [
-        ("SinkFullAttentionSpec", partial(full, kind=specs.SinkFullAttentionSpec, sink_len=16)),
+        ("SinkFullAttention", partial(full, policy="SinkFullAttention", params={"sink_len": 16})),
         ("tokens_per_state 4", partial(latent, tokens_per_state=4)),
     ],
 )

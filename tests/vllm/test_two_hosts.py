@@ -6,8 +6,9 @@ import subprocess
 import pytest
 
 import kvlink
+from kvlink import address
 from tests.chaos import network
-from tests.vllm.servers import Proxy, Server, new_prompt, until
+from tests.vllm.servers import Router, Server, new_prompt, until
 
 pytestmark = pytest.mark.full
 
@@ -16,7 +17,8 @@ SECRET = "a secret of the two hosts"
 
 def on(host, model, **transfer):
     under = [*network.inside(host), "unshare", "--pid", "--mount-proc", "--kill-child"]
-    env = {"KVLINK_LISTEN": network.address(host), "KVLINK_SECRET": SECRET}
+    env = {"KVLINK_LISTEN": f"0.0.0.0:{address.split(network.address(host))[1]}"}
+    env |= {"VLLM_HOST_IP": network.HOSTS[host], "KVLINK_SECRET": SECRET}
     return Server(model, host=network.HOSTS[host], under=under, env=env, **transfer)
 
 
@@ -27,15 +29,15 @@ def trio(model):
     with (
         on("p0", model, kv_role="kv_producer") as prefill,
         on("d0", model, kv_role="kv_consumer", kv_load_failure_policy="recompute") as decode,
-        Proxy(prefill, decode) as proxy,
+        Router(prefill, decode) as router,
     ):
-        yield prefill.ready(), decode.ready(), proxy.ready()
+        yield prefill.ready(), decode.ready(), router.ready()
 
 
-def assert_serves(prefill, decode, proxy):
+def assert_serves(prefill, decode, router):
     prompt = new_prompt(1000)
     with decode.counting() as grown:
-        assert proxy.text(prompt) == prefill.alone(prompt)
+        assert router.text(prompt) == prefill.alone(prompt)
     assert grown == {"transferred": 999, "computed": 1, "blocks": 32}
     until(prefill.is_idle)
 
@@ -44,6 +46,7 @@ def test_kv_crosses_the_network(trio):
     assert_serves(*trio)
     (link,) = json.loads(trio[1].kvlink("status", "--json").stdout)["links"]
     assert (link["address"], link["transport"]) == (network.address("p0"), "tcp")
+    assert trio[1].log().count("by socket, the slowest path: ") == 1
 
 
 def test_a_peer_with_another_secret_is_refused(trio):
@@ -52,8 +55,8 @@ def test_a_peer_with_another_secret_is_refused(trio):
 
 
 def test_the_decoder_outlives_a_killed_prefill_and_pulls_from_it_after_a_restart(trio):
-    prefill, decode, proxy = trio
-    assert_serves(prefill, decode, proxy)
+    prefill, decode, router = trio
+    assert_serves(prefill, decode, router)
     prompts = [new_prompt(), new_prompt()]
     tickets = [prefill.prefill(prompt) for prompt in prompts]
 
@@ -68,4 +71,4 @@ def test_the_decoder_outlives_a_killed_prefill_and_pulls_from_it_after_a_restart
     prefill.start()
     prefill.ready()
     assert_recomputes(1)
-    assert_serves(prefill, decode, proxy)
+    assert_serves(prefill, decode, router)

@@ -1,5 +1,6 @@
-"""A KV connector for vLLM 0.33. See docs/vllm.md."""
+"""A KV connector for vLLM. See docs/vllm.md."""
 
+from kvlink.engines.vllm import releases  # noqa: F401  (first: it refuses an unknown vLLM)
 from kvlink.engines.vllm.connector import KVLinkConnector
 
 __all__ = ["KVLinkConnector"]

@@ -1,11 +1,13 @@
 """The class that vLLM loads, once in its scheduler and once in each worker."""
 
+import functools
 import logging
+import re
 from typing import Any
 
-import msgspec
 import torch
 from vllm import distributed
+from vllm.distributed import kv_transfer
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorTransferResults,
@@ -14,13 +16,21 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 import kvlink
-from kvlink.engines.vllm import groups, layouts, options
-from kvlink.engines.vllm.messages import Address, Orders
-from kvlink.engines.vllm.scheduler import Consumer, Producer
+from kvlink.engines import vllm_plugin
+from kvlink.engines.vllm import groups, identity, options, releases
+from kvlink.engines.vllm.caches import Stages
+from kvlink.engines.vllm.consumer import Consumer
+from kvlink.engines.vllm.layouts import Survey, Tensors
+from kvlink.engines.vllm.messages import Greeting, Orders, Unpublished
+from kvlink.engines.vllm.producer import Producer
 from kvlink.engines.vllm.stats import Metrics, Stats
 from kvlink.engines.vllm.worker import Worker
 
 log = logging.getLogger("vllm.kvlink")
+
+_GIVES_TICKETS = re.compile(r"KVLink|Nixl|MoRIIO|Mooncake(?!Store)")
+
+vllm_plugin.register()  # MultiConnector needs the name even where VLLM_PLUGINS leaves ours out
 
 
 class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
@@ -32,13 +42,13 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         groups.require_supported(vllm_config, kv_cache_config)
         self._options = options.parse(self._kv_transfer_config.kv_connector_extra_config)
-        self._orders = Orders()
+        self._orders, self._stats = Orders(), Stats()
         self._node: kvlink.Client | None = None
         self._worker: Worker | None = None
 
     @classmethod
-    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        return False
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        return releases.cache_access(options.load().transport)
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
@@ -50,21 +60,33 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> Metrics:
         return Metrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
 
+    def get_kv_connector_stats(self) -> Stats | None:
+        return (self._worker.stats if self._worker else self._stats).take()
+
     # In the scheduler
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
-        lookahead = self._vllm_config.num_prefill_lookahead_tokens
-        self._producer = Producer(kv_cache_manager, lookahead, self._options.lease_s)
-        self._consumer = Consumer(kv_cache_manager)
+        config, plan = self._vllm_config, self._kv_cache_config
+        self._server = identity.Server(config, self._options.weights)
+        shared = self._server, groups.Groups(plan, kv_cache_manager), self._stats
+        self._consumer = Consumer(*shared)
+        self._producer = Producer(
+            *shared,
+            lookahead=config.num_prefill_lookahead_tokens,
+            lease_s=self._options.lease_s,
+            tables=kv_cache_manager.get_block_ids,
+            shorten=functools.partial(releases.shorten, vllm_config=config, kv_cache_config=plan),
+        )
 
     def set_xfer_handshake_metadata_pp_aware(
-        self, metadata: dict[tuple[int, int], Address]
+        self, metadata: dict[tuple[int, int], Greeting]
     ) -> None:
-        self._producer.peers = tuple(metadata[rank].address for rank in sorted(metadata))
+        self._server.greeted([metadata[rank] for rank in sorted(metadata)])
 
     def on_new_request(self, request: Any) -> None:
-        params = request.kv_transfer_params or {}
+        if not isinstance(params := request.kv_transfer_params, dict):
+            return
         if params.get("do_remote_prefill") and self._kv_transfer_config.is_kv_consumer:
             self._consumer.arrive(request, self._orders)
         elif params.get("do_remote_decode") and self._kv_transfer_config.is_kv_producer:
@@ -81,18 +103,21 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
         return ()
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._consumer.allocated(request.request_id, blocks, num_external_tokens, self._orders)
+        self._consumer.allocated(request, blocks, num_external_tokens, self._orders)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
         orders, self._orders = self._orders, Orders()
         self._producer.step(scheduler_output.num_scheduled_tokens, orders)
-        self._consumer.step(orders)
         return orders
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._orders.release)
+        return bool(self._orders.release or self._orders.withdraw or self._orders.pulled)
 
     def update_connector_output(self, connector_output: Any) -> None:
+        if unpublished := connector_output.kv_connector_worker_meta:
+            self._producer.unpublished(unpublished.keys, self._orders)
+        for id in connector_output.finished_sending or ():
+            self._producer.returned(id)
         for id in connector_output.finished_recving or ():
             self._consumer.pulled(id, self._orders, failed=id in connector_output.failed_recving)
 
@@ -105,37 +130,57 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         self._consumer.finish(request.request_id, self._orders)
-        ticket = self._producer.finish(request, block_ids, self._orders)
-        if ticket is None:
-            return False, None
-        params = {"do_remote_prefill": True, "do_remote_decode": False}
-        return True, params | {"kvlink": msgspec.to_builtins(ticket)}
+        return self._producer.finish(request, block_ids, self._orders)
+
+    def reset_cache(self) -> bool:
+        self._producer.reset(self._orders)
+        self._consumer.reset(self._orders)
+        return True
 
     # In a worker
 
-    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+    def register_kv_caches(self, kv_caches: Tensors) -> None:
+        """vLLM calls it again if it resizes the cache after its warm-up."""
+        _require_one_ticket()
         config, tp, pp = self._vllm_config, distributed.get_tp_group(), distributed.get_pp_group()
         dp_rank = config.parallel_config.data_parallel_index
         rank = options.Rank(
             tp.rank_in_group, tp.world_size, pp.rank_in_group, pp.world_size, dp_rank
         )
-        ours = layouts.survey(config, self._kv_cache_config, kv_caches, rank)
-        stages = [ours] * rank.pp_size
-        if rank.pp_size > 1:
-            torch.distributed.all_gather_object(stages, ours, group=pp.cpu_group)
-        settings = options.daemon_settings(rank, self._kv_transfer_config.kv_role)
-        self._node = node = kvlink.start(**settings)
-        model = config.model_config.served_model_name
-        caches = layouts.Caches(node, model, kv_caches, stages, rank)
-        self._worker = Worker(node, caches, rank, self._options)
-        log.info("kvlink listens on %s, control at %s", node.address, settings["control"])
 
-    def get_handshake_metadata(self) -> Address | None:
-        return Address(self._node.address) if self._node else None
+        def stages(survey: Survey) -> Stages:
+            found = [ours := survey.kinds(kv_caches)] * rank.pp_size
+            if rank.pp_size > 1:
+                torch.distributed.all_gather_object(found, ours, group=pp.cpu_group)
+            return found
+
+        if self._worker:
+            self._worker.sleep()
+            self._worker.close()
+        if self._node is None:
+            self._node = _start(options.daemon_settings(rank, self._kv_transfer_config.kv_role))
+        survey = Survey(config, self._kv_cache_config, rank, self._options.split_kv)
+        self._worker = Worker(self._node, survey, kv_caches, self._options, stages)
+
+    def unregister_kv_caches(self) -> None:
+        if self._worker:
+            self._worker.sleep()
+
+    def restore_kv_caches(self) -> None:
+        if self._worker:
+            self._worker.wake()
+
+    def get_handshake_metadata(self) -> Greeting | None:
+        return self._worker.greeting if self._worker else None
+
+    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        if self._worker:
+            self._worker.begin(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
         if self._worker:
-            self._worker.start(self._get_connector_metadata())
+            self._worker.pull(self._get_connector_metadata())
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request is not scheduled until its pull has ended."""
@@ -144,15 +189,39 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
         """KV is read where it lies."""
 
     def wait_for_save(self) -> None:
-        if self._worker and self.has_connector_metadata():
-            self._worker.publish(self._get_connector_metadata())
+        if self._worker:
+            self._worker.publish()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         return self._worker.results() if self._worker else KVConnectorTransferResults()
 
-    def get_kv_connector_stats(self) -> Stats | None:
-        return self._worker.stats() if self._worker else None
+    def build_connector_worker_meta(self) -> Unpublished | None:
+        return self._worker.unpublished() if self._worker else None
 
     def shutdown(self) -> None:
+        if self._worker:
+            self._worker.close()
         if self._node:
             self._node.close()
+
+
+def _start(settings: dict[str, Any]) -> kvlink.Client:
+    node, transport = kvlink.start(**settings), settings["transport"]
+    if transport == "auto":
+        transport = f"local on this host, and {settings['fabrics'] or 'tcp'} to others"
+    where = settings["name"], node.address, transport, settings["control"]
+    log.info("kvlink %s listens on %s; its transport is %s; control at %s", *where)
+    return node
+
+
+def _require_one_ticket() -> None:
+    """vLLM would end the server when two connectors of a MultiConnector answer one request."""
+    names = [
+        type(each).__name__
+        for each in getattr(kv_transfer.get_kv_transfer_group(), "_connectors", ())
+        if _GIVES_TICKETS.search(type(each).__name__) and each._kv_transfer_config.is_kv_producer
+    ]
+    if len(names) > 1:
+        raise kvlink.IncompatibleError(
+            f"{' and '.join(names)} would both give tickets: make only one of them a producer"
+        )

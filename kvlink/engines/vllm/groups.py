@@ -4,15 +4,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.utils import clip_ssm_state_blocks
-from vllm.v1 import kv_cache_interface as specs
+from vllm.v1.kv_cache_interface import MLAAttentionSpec
 
+from kvlink.engines.vllm import ascend, releases
 from kvlink.engines.vllm.messages import Span, Spans
 from kvlink.errors import IncompatibleError
 
+WHOLE, WINDOWED, STATE = "FullAttention", ("SlidingWindow", "ChunkedLocalAttention"), "Mamba"
 # Exact types: a subclass may give its block table another meaning.
-WHOLE = (specs.FullAttentionSpec, specs.MLAAttentionSpec)
-WINDOWED = (specs.SlidingWindowSpec, specs.ChunkedLocalAttentionSpec)
-STATE = specs.MambaSpec
+_SPECS = {
+    "AttentionSpec",
+    "ChunkedLocalAttentionSpec",
+    "FullAttentionSpec",
+    "MambaSpec",
+    "MLAAttentionSpec",
+    "SlidingWindowSpec",
+    *ascend.SPECS,
+}
 
 
 def require_supported(vllm_config: Any, kv_cache_config: Any) -> None:
@@ -20,14 +28,8 @@ def require_supported(vllm_config: Any, kv_cache_config: Any) -> None:
         if (size := getattr(vllm_config.parallel_config, name)) > 1:
             raise IncompatibleError(f"kvlink cannot move KV with {name} {size}")
     for group in kv_cache_config.kv_cache_groups:
-        for spec in specs.iter_layer_specs(group.kv_cache_spec):
-            name = type(spec).__name__
-            if type(spec) not in (*WHOLE, *WINDOWED, STATE):
-                raise IncompatibleError(f"kvlink cannot move a cache of {name}")
-            if type(spec) is not STATE and spec.tokens_per_state != 1:
-                raise IncompatibleError(
-                    f"kvlink cannot move a {name} with tokens_per_state {spec.tokens_per_state}"
-                )
+        for spec in releases.group_specs(group):
+            _require_known(releases.policy(group, spec), spec)
         if group.host_resident or not group.enable_kv_transfer:
             raise IncompatibleError(
                 f"kvlink cannot move the cache group of {group.layer_names[:1]}, "
@@ -35,29 +37,42 @@ def require_supported(vllm_config: Any, kv_cache_config: Any) -> None:
             )
 
 
+def _require_known(policy: str, spec: Any) -> None:
+    name = type(spec).__name__
+    known = (WHOLE,) if isinstance(spec, MLAAttentionSpec) else (WHOLE, *WINDOWED, STATE)
+    if name not in _SPECS or policy not in known:
+        raise IncompatibleError(f"kvlink cannot move a {policy} cache of {name}")
+    if policy != STATE and spec.tokens_per_state != 1:
+        raise IncompatibleError(
+            f"kvlink cannot move a {name} with tokens_per_state {spec.tokens_per_state}"
+        )
+
+
 class Groups:
-    def __init__(self, kv_cache_manager: Any) -> None:
+    def __init__(self, kv_cache_config: Any, kv_cache_manager: Any) -> None:
         self._managers = kv_cache_manager.coordinator.single_type_managers
+        self._policies = [
+            releases.policy(group, next(iter(releases.group_specs(group))))
+            for group in kv_cache_config.kv_cache_groups
+        ]
 
     @property
     def forget(self) -> bool:
         """Whether computing a token destroys KV that computing it again would need."""
-        return any(type(manager.kv_cache_spec) not in WHOLE for manager in self._managers)
+        return any(policy != WHOLE for policy in self._policies)
 
     def spans(self, tables: Sequence[list[int]], tokens: range) -> Spans:
         """What a decoder that has the tokens before `tokens` needs, to go on after them."""
-        return {
-            group: _span(manager, table, tokens)
-            for group, (manager, table) in enumerate(zip(self._managers, tables, strict=True))
-        }
+        groups = zip(self._policies, self._managers, tables, strict=True)
+        return {index: _span(*group, tokens) for index, group in enumerate(groups)}
 
 
-def _span(manager: Any, table: list[int], tokens: range) -> Span:
-    spec, stop = manager.kv_cache_spec, tokens.stop
-    if type(spec) is STATE:
+def _span(policy: str, manager: Any, table: list[int], tokens: range) -> Span:
+    size, stop = manager.block_size, tokens.stop
+    if policy == STATE:
         # A state counts as its last token, so one of another length is refused.
-        blocks = clip_ssm_state_blocks(table, spec.num_speculative_blocks)
+        blocks = clip_ssm_state_blocks(table, manager.num_speculative_blocks)
         return Span(range(stop - 1, stop), blocks)
     # A window's first block moves whole, since it may enter the decoder's prefix cache.
-    first = max(tokens.start, manager.get_num_skipped_tokens(stop)) // spec.block_size
-    return Span(range(first * spec.block_size, stop), table[first : -(-stop // spec.block_size)])
+    first = max(tokens.start, manager.get_num_skipped_tokens(stop)) // size
+    return Span(range(first * size, stop), table[first : -(-stop // size)])

@@ -1,4 +1,4 @@
-"""What prefill tells decode through the proxy, and what a scheduler tells its workers."""
+"""What prefill tells decode through the router, and what a scheduler and its workers exchange."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
@@ -8,10 +8,28 @@ from msgspec import Meta
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
 )
 
 Seconds = Annotated[float, Meta(ge=0.1, le=86400)]
 _Text = Annotated[str, Meta(min_length=1, max_length=300)]
+_Name = Annotated[str, Meta(max_length=4096)]
+
+# Where the first release described a cache in another way, the key holds that description, and
+# the key with this suffix holds today's. The two end together.
+TWIN = "+"
+
+
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The server that computed some KV. A fingerprint that could not be taken is empty."""
+
+    model: _Name
+    kv_dtype: _Name
+    weights: _Name = ""
+    lora: _Name = ""
+    scales: _Name = ""
+    network: _Name = ""  # whose loopback addresses the ticket names
+    twin: bool = False
 
 
 class Ticket(msgspec.Struct, frozen=True):
@@ -21,6 +39,14 @@ class Ticket(msgspec.Struct, frozen=True):
     peers: Annotated[tuple[_Text, ...], Meta(min_length=1, max_length=1024)]
     tokens: Annotated[int, Meta(ge=1)]
     lease_s: Seconds
+    origin: Origin | None = None  # the first release gives none, and ignores ours
+
+
+class Names(NamedTuple):
+    """What a server calls its model and its KV dtype. They are part of its caches' tags."""
+
+    model: str
+    kv_dtype: str
 
 
 class Span(NamedTuple):
@@ -33,21 +59,47 @@ class Span(NamedTuple):
 Spans = dict[int, Span]  # by cache group
 
 
+class Publish(NamedTuple):
+    key: str
+    spans: Spans
+    traceparent: str | None
+
+
+class Pull(NamedTuple):
+    ticket: Ticket
+    spans: Spans
+    names: Names
+    traceparent: str | None
+
+
 @dataclass
 class Orders(KVConnectorMetadata):
     """One step's work for every worker. The dicts go by request id."""
 
-    publish: dict[str, tuple[str, Spans]] = field(default_factory=dict)  # after the forward pass
-    withdraw: list[str] = field(default_factory=list)  # keys that nobody was told of
+    publish: dict[str, Publish] = field(default_factory=dict)  # after the forward pass
     lend: dict[str, str] = field(default_factory=dict)  # keys whose end frees a request's blocks
-    pull: dict[str, tuple[Ticket, Spans]] = field(default_factory=dict)
+    withdraw: list[str] = field(default_factory=list)  # our keys, to be ended
+    pull: dict[str, Pull] = field(default_factory=dict)
     cancel: list[str] = field(default_factory=list)
-    renew: list[Ticket] = field(default_factory=list)
+    keep: list[Ticket] = field(default_factory=list)  # renewed until they are pulled or released
+    pulled: list[str] = field(default_factory=list)  # their keys
     release: list[Ticket] = field(default_factory=list)
 
 
 @dataclass
-class Address(KVConnectorHandshakeMetadata):
-    """Where peers reach one worker's daemon."""
+class Unpublished(KVConnectorWorkerMetadata):
+    """Keys that some worker could not publish, or lost before they were lent."""
+
+    keys: set[str]
+
+    def aggregate(self, other: "Unpublished") -> "Unpublished":
+        return Unpublished(self.keys | other.keys)
+
+
+@dataclass
+class Greeting(KVConnectorHandshakeMetadata):
+    """What a worker tells its scheduler at the start."""
 
     address: str
+    scales: dict[str, tuple[float, float]]  # of K and V, by fp8 layer
+    twin: bool

@@ -1,5 +1,7 @@
-"""Transfer statistics, for vLLM's log and its Prometheus metrics. Each worker counts its own."""
+"""Transfer statistics, for vLLM's log and its Prometheus metrics. Each process counts its own."""
 
+import itertools
+import logging
 import statistics
 from typing import Any, Self
 
@@ -8,6 +10,16 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
+from kvlink.errors import KVLinkError, printable
+
+log = logging.getLogger("vllm.kvlink")
+
+REASONS = (
+    *("no_ticket", "used_ticket", "other_prompt", "loopback_ticket"),
+    *("other_weights", "other_lora", "other_scales"),
+    *("not_transferable", "unpublished", "cache_reset"),
+)
+_OPERATIONS = ("publish", "pull", "renew", "release")
 _COUNTERS = {
     "pull_bytes": "Bytes of KV that workers have pulled.",
     "failed_pulls": "Pulls that failed, counted by each worker.",
@@ -17,13 +29,31 @@ _BUCKETS_S = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5
 
 
 class Stats(KVConnectorStats):
-    """`data` has a list of observations under each name."""
+    """`data` has a list of observations under each name. Labels follow a name, after dots."""
 
     data: dict[str, list[float]]
 
     def record(self, **observed: float) -> None:
         for name, value in observed.items():
             self.data.setdefault(name, []).append(value)
+
+    def recompute(self, id: str, reason: str, why: str = "") -> None:
+        """The decoder computes this request's prompt. `why` is for what should not happen."""
+        self.record(**{f"recomputes.{reason}": 1})
+        said = f"{reason}: {printable(why)}" if why else reason
+        level = logging.WARNING if why else logging.DEBUG
+        log.log(level, "the decoder computes the prompt of request %r (%s)", id, said)
+
+    def failure(self, operation: str, what: str, error: Exception) -> None:
+        reason = type(error).__name__
+        self.record(**{f"failures.{operation}.{reason}": 1})
+        bug = None if isinstance(error, KVLinkError) else error
+        said = printable(str(error))
+        log.error("cannot %s %s: %s: %s", operation, what, reason, said, exc_info=bug)
+
+    def take(self) -> "Stats | None":
+        data, self.data = self.data, {}
+        return Stats(data) if data else None
 
     def reset(self) -> None:
         self.data = {}
@@ -40,6 +70,7 @@ class Stats(KVConnectorStats):
         seconds = self.data.get("pull_seconds", [])
         summary: dict[str, float] = {"pulls": len(seconds)}
         summary |= {name: sum(self.data.get(name, ())) for name in _COUNTERS}
+        summary |= {name: len(each) for name, each in self.data.items() if "." in name}
         if seconds:
             summary["mean_ms"] = round(1e3 * statistics.fmean(seconds), 2)
             summary["max_ms"] = round(1e3 * max(seconds), 2)
@@ -61,9 +92,25 @@ class Metrics(KVConnectorPromMetrics):
             )
             for name, text in _COUNTERS.items()
         }
+        self._by_reason = {
+            "recomputes": self._counter_cls(
+                name="vllm:kvlink_recomputes",
+                documentation="Requests whose prompt the decoder computes without trying a pull.",
+                labelnames=[*self._labelnames, "reason"],
+            ),
+            "failures": self._counter_cls(
+                name="vllm:kvlink_failures",
+                documentation="Calls of kvlink that failed, counted by each worker.",
+                labelnames=[*self._labelnames, "operation", "reason"],
+            ),
+        }
         for labels in self.per_engine_labelvalues.values():  # so that they start at zero
             for metric in (self._seconds, *self._counters.values()):
                 metric.labels(*labels)
+            for reason in REASONS:
+                self._by_reason["recomputes"].labels(*labels, reason)
+            for operation, error in itertools.product(_OPERATIONS, KVLinkError.__subclasses__()):
+                self._by_reason["failures"].labels(*labels, operation, error.__name__)
 
     def observe(self, transfer_stats_data: dict[str, Any], engine_idx: int = 0) -> None:
         labels = self.per_engine_labelvalues[engine_idx]
@@ -71,3 +118,7 @@ class Metrics(KVConnectorPromMetrics):
             self._seconds.labels(*labels).observe(seconds)
         for name, counter in self._counters.items():
             counter.labels(*labels).inc(sum(transfer_stats_data.get(name, ())))
+        for name, each in transfer_stats_data.items():
+            counted, *more = name.split(".")
+            if more:
+                self._by_reason[counted].labels(*labels, *more).inc(len(each))

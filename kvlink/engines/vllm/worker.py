@@ -1,104 +1,211 @@
-"""A worker's side: carry out the scheduler's orders, and report each end once. Nothing waits."""
+"""A worker's side: carry out the scheduler's orders, and report each end once.
+
+An exception in a step would end the server, so whatever fails here fails only its request.
+"""
 
 import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 import kvlink
-from kvlink.engines.vllm.layouts import Caches
-from kvlink.engines.vllm.messages import Orders, Ticket
-from kvlink.engines.vllm.options import Options, Rank
+from kvlink.engines.vllm import identity
+from kvlink.engines.vllm.caches import Caches, Stages
+from kvlink.engines.vllm.layouts import Survey, Tensors
+from kvlink.engines.vllm.messages import TWIN, Greeting, Orders, Publish, Pull, Unpublished
+from kvlink.engines.vllm.options import Options
+from kvlink.engines.vllm.renewals import Renewals
 from kvlink.engines.vllm.stats import Stats
 from kvlink.errors import printable
+from kvlink.settings import MIB
 
 log = logging.getLogger("vllm.kvlink")
 
+_UNTIL_ITS_KEY_ENDS_S = 1e9
+
+
+@dataclass
+class _Offer:
+    leases: list[kvlink.Lease]  # the key's, and its twin's
+    lender: str | None = None  # the request whose blocks wait for their end
+
 
 class Worker:
-    def __init__(self, node: kvlink.Client, caches: Caches, rank: Rank, options: Options) -> None:
-        self._node, self._caches, self._options = node, caches, options
+    def __init__(
+        self, node: kvlink.Client, survey: Survey, tensors: Tensors, options: Options,
+        stages: Callable[[Survey], Stages],
+    ) -> None:  # fmt: skip
+        """`stages` gives what a survey finds on every pipeline stage."""
+        self._node, self._options, rank = node, options, survey.rank
+        names = identity.names(survey.vllm_config)
+        now, first = stages(survey), stages(survey._replace(first=True))
+        self._caches = self._first = Caches(node, names, tensors, now, rank)
+        if first != now:
+            self._first = Caches(node, names, tensors, first, rank)
+        self.greeting = Greeting(node.address, survey.scales(), first != now)
         self._speaks = rank.tp_rank == rank.pp_rank == 0  # for the engine, to a prefill's ranks
-        self._offered: dict[str, kvlink.Lease] = {}  # by key
-        self._lent: dict[str, kvlink.Lease] = {}  # by request id, as are the pulls
-        self._pulls: dict[str, kvlink.Transfer] = {}
-        self._results, self._stats = KVConnectorTransferResults(), Stats()
+        self._due: dict[str, Publish] = {}  # in this step
+        self._offers: dict[str, _Offer] = {}  # by key
+        self._unpublished: set[str] = set()
+        self._pulls: dict[str, tuple[kvlink.Transfer, tuple[str, ...]]] = {}  # by request id
+        self._paths: set[tuple[str, ...]] = set()  # that the log has named
+        self._results, self.stats = KVConnectorTransferResults(), Stats()
+        self._renewals = Renewals(node, self.stats)
 
-    def start(self, orders: Orders) -> None:
-        for key in orders.withdraw:
-            if lease := self._offered.pop(key, None):
-                lease.cancel()
+    def begin(self, orders: Orders) -> None:
+        """Call it before the forward pass."""
+        self._due = orders.publish
+        self._renewals.step()
         for id, key in orders.lend.items():
-            if lease := self._offered.pop(key, None):
-                self._lent[id] = lease
-            else:  # it could not be published
+            if offer := self._offers.get(key):
+                offer.lender = id
+                self._renewals.lend(key)
+            else:
                 self._results.finished_sending.add(id)
-        for id, (ticket, spans) in orders.pull.items():
-            try:
-                self._pulls[id] = self._node.pull(
-                    ticket.peers,
-                    ticket.key,
-                    self._caches.regions(spans),
-                    timeout_s=self._options.timeout_s,
-                )
-            except kvlink.KVLinkError as error:
-                self._failed(id, error)
+        for key in orders.withdraw:
+            self._withdraw(key)
         for id in orders.cancel:
-            if pull := self._pulls.get(id):
-                pull.cancel()
+            if id in self._pulls:
+                self._pulls[id][0].cancel()
         if self._speaks:
-            for ticket in orders.renew:
-                self._tell(ticket, release=False)
+            for ticket in orders.keep:
+                self._renewals.keep(ticket)
+            for pull in orders.pull.values():
+                self._renewals.pulling(pull.ticket.key)
+            for key in orders.pulled:
+                self._renewals.drop(key)
             for ticket in orders.release:
-                self._tell(ticket, release=True)
+                self._renewals.release(ticket)
 
-    def _tell(self, ticket: Ticket, *, release: bool) -> None:
-        """If it is not heard the lease expires, and a pull of it then says so."""
-        tell = self._node.release if release else self._node.renew
-        try:
-            for peer in ticket.peers:  # apart, so that a dead rank does not stop the others
-                tell(ticket.key, peer)
-        except kvlink.KVLinkError as error:
-            log.warning("cannot reach key %r: %s", ticket.key, printable(str(error)))
+    def _withdraw(self, key: str) -> None:
+        if offer := self._offers.get(key):
+            self._renewals.drop(key)
+            for lease in offer.leases:
+                lease.cancel()
+            if offer.lender is None:
+                del self._offers[key]
 
-    def publish(self, orders: Orders) -> None:
-        """Call it after the forward pass has been queued."""
-        for id, (key, spans) in orders.publish.items():
+    def pull(self, orders: Orders) -> None:
+        """Call it once new blocks have been zeroed."""
+        for id, pull in orders.pull.items():
             try:
-                regions = self._caches.regions(spans)
-                self._offered[key] = self._node.publish(key, regions, ttl_s=self._options.lease_s)
-            except kvlink.KVLinkError as error:
-                log.error("cannot publish the KV of request %r: %s", id, printable(str(error)))
+                if id in orders.cancel:
+                    raise kvlink.CancelledError
+                self._pulls[id] = self._pull(pull), pull.ticket.peers
+            except Exception as error:
+                self._failed(id, error)
+
+    def _pull(self, pull: Pull) -> kvlink.Transfer:
+        ticket, origin = pull.ticket, pull.ticket.origin
+        return self._node.pull(
+            ticket.peers,
+            ticket.key + TWIN if origin and origin.twin else ticket.key,
+            (self._caches if origin else self._first).regions(pull.spans, pull.names),
+            timeout_s=self._options.timeout_s,
+            traceparent=pull.traceparent,
+        )
+
+    def publish(self) -> None:
+        """Call it after the forward pass has been queued."""
+        due, self._due, lease_s = self._due, {}, self._options.lease_s
+        forms = [("", self._first, lease_s)]
+        if self._first is not self._caches:
+            forms.append((TWIN, self._caches, _UNTIL_ITS_KEY_ENDS_S))
+        for id, (key, spans, trace) in due.items():
+            self._offers[key] = offer = _Offer([])
+            try:
+                for suffix, caches, ttl_s in forms:
+                    regions = caches.regions(spans)
+                    offer.leases.append(
+                        self._node.publish(key + suffix, regions, ttl_s=ttl_s, traceparent=trace)
+                    )
+                self._renewals.keep_ours(key, lease_s)
+            except Exception as error:
+                self.stats.failure("publish", f"the KV of request {id!r}", error)
+                self._unpublished.add(key)
+                self._withdraw(key)
+
+    def unpublished(self) -> Unpublished | None:
+        # With a draft model this is asked before `publish`, so we say whether that will work.
+        if self._due and not self._takes_keys():
+            self._unpublished.update(publish.key for publish in self._due.values())
+        keys, self._unpublished = self._unpublished, set()
+        return Unpublished(keys) if keys else None
+
+    def _takes_keys(self) -> bool:
+        try:
+            state = self._node.status()
+        except kvlink.KVLinkError:
+            return False
+        return not (state["paused"] or state["draining"])
 
     def results(self) -> KVConnectorTransferResults:
-        for id in [id for id, pull in self._pulls.items() if pull.done()]:
+        for id in [id for id, (pull, _) in self._pulls.items() if pull.done()]:
+            pull, peers = self._pulls.pop(id)
             try:
-                moved = self._pulls.pop(id).result()
+                moved = pull.result()
             except kvlink.KVLinkError as error:
                 self._failed(id, error)
             else:
                 self._results.finished_recving.add(id)
-                self._stats.record(pull_bytes=moved.nbytes, pull_seconds=moved.seconds)
-        for id in [id for id, lease in self._lent.items() if lease.done()]:
-            self._results.finished_sending.add(id)
-            try:
-                if self._lent.pop(id).result() == "expired":
-                    log.warning("nobody pulled the KV of request %r in time", id)
-                    self._stats.record(expired_leases=1)
-            except kvlink.KVLinkError as error:
-                log.error("the lease of request %r failed: %s", id, printable(str(error)))
+                self.stats.record(pull_bytes=moved.nbytes, pull_seconds=moved.seconds)
+                self._name_path(moved, peers)
+        ending = [k for k, o in self._offers.items() if o.leases[0].done() or o.leases[-1].done()]
+        for key in ending:
+            self._end(key, self._offers[key])
         results, self._results = self._results, KVConnectorTransferResults()
         return results
 
-    def _failed(self, id: str, error: kvlink.KVLinkError) -> None:
+    def _end(self, key: str, offer: _Offer) -> None:
+        self._withdraw(key)
+        if offer.lender is None:
+            self._unpublished.add(key)
+        elif all(lease.done() for lease in offer.leases):
+            del self._offers[key]
+            self._results.finished_sending.add(offer.lender)
+            try:
+                if offer.leases[0].result() == "expired":
+                    log.warning("nobody pulled the KV of request %r in time", offer.lender)
+                    self.stats.record(expired_leases=1)
+            except kvlink.KVLinkError as error:
+                self.stats.failure("publish", f"the KV of request {offer.lender!r}", error)
+
+    def _failed(self, id: str, error: Exception) -> None:
         self._results.finished_recving.add(id)
         self._results.failed_recving.add(id)
         if not isinstance(error, kvlink.CancelledError):
-            cause = f"{type(error).__name__}: {printable(str(error))}"
-            log.error("cannot pull the KV of request %r: %s", id, cause)
-            self._stats.record(failed_pulls=1)
+            self.stats.failure("pull", f"the KV of request {id!r}", error)
+            self.stats.record(failed_pulls=1)
 
-    def stats(self) -> Stats | None:
-        if self._stats.is_empty():
-            return None
-        stats, self._stats = self._stats, Stats()
-        return stats
+    def _name_path(self, moved: kvlink.TransferResult, peers: tuple[str, ...]) -> None:
+        """Once for each path. Small transfers do not count: they ride the socket on any link."""
+        if moved.paths in self._paths or moved.nbytes <= MIB * len(peers):
+            return
+        self._paths.add(moved.paths)
+        said = f"kvlink pulls from {printable(peers[0])} by {' and '.join(moved.paths)}"
+        try:
+            links = self._node.status()["links"] if "socket" in moved.paths else []
+        except kvlink.KVLinkError:
+            links = []
+        if why := next((k["why"] for k in links if k["address"] in peers and k["why"]), None):
+            log.warning("%s, the slowest path: %s", said, printable(why))
+        else:
+            log.info("%s", said)
+
+    def sleep(self) -> None:
+        """Returns when nothing has the tensors, whose memory vLLM is about to unmap."""
+        for offer in self._offers.values():
+            for lease in offer.leases:
+                lease.cancel()
+        for pull, _ in self._pulls.values():
+            pull.cancel()
+        self._caches.free()
+        self._first.free()
+
+    def wake(self) -> None:
+        self._caches.restore()
+        self._first.restore()
+
+    def close(self) -> None:
+        self._renewals.close()

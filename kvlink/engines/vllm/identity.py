@@ -1,0 +1,128 @@
+"""What KV depends on: the prompt, which a key names, and the server, which a ticket names."""
+
+import array
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+from vllm.platforms import current_platform
+
+from kvlink import address
+from kvlink.engines.vllm import releases, weights
+from kvlink.engines.vllm.messages import Greeting, Names, Origin, Ticket
+from kvlink.wire.peer import TRACEPARENT
+
+_COUNTED_MEDIA = re.compile(r"renderer\d+-mm-\d+-")  # not by content, but by each server's count
+_LATER_PROMPT = re.compile(r"cmpl-.*-[1-9]\d*-[0-9a-f]{8}", re.DOTALL)
+_FP8 = {"fp8", "fp8_e4m3"}
+
+
+def digest(request: Any, tokens: int) -> str:
+    """A key ends with it, so it fits no other prompt."""
+    media = [feature.identifier for feature in request.mm_features]
+    lora = request.lora_request and request.lora_request.lora_name
+    hashed = hashlib.sha256(repr((tokens, lora, request.cache_salt, media)).encode())
+    hashed.update(array.array("q", request.prompt_token_ids[:tokens]))
+    return hashed.hexdigest()[:32]
+
+
+def can_hand_over(request: Any) -> bool:
+    """One that asks for the prompt's logprobs, say, is computed whole by the decoder."""
+    counted = any(_COUNTED_MEDIA.search(feature.identifier) for feature in request.mm_features)
+    return request.prompt_embeds is None and not counted and not releases.skips_external_kv(request)
+
+
+def family(id: str) -> str:
+    """What the choices of one request with `n` above 1 share: vLLM puts a number before it."""
+    return re.sub(r"^\d+_(?=.*-[0-9a-f]{8}$|cmpl-|chatcmpl-)", "", id)
+
+
+def is_later_prompt(id: str) -> bool:
+    """The answer to a request with several prompts has only the first one's ticket."""
+    return bool(_LATER_PROMPT.fullmatch(family(id)))
+
+
+def traceparent(request: Any) -> str | None:
+    given = (request.trace_headers or {}).get("traceparent")
+    return given if given and re.match(TRACEPARENT, given) else None
+
+
+def names(vllm_config: Any) -> Names:
+    return Names(vllm_config.model_config.served_model_name, vllm_config.cache_config.cache_dtype)
+
+
+class Server:
+    """This server, as its tickets describe it and as it judges those of others."""
+
+    def __init__(self, vllm_config: Any, named_weights: str | None) -> None:
+        self.names, self.peers = names(vllm_config), tuple[str, ...]()
+        found = weights.of_model(vllm_config) if named_weights is None else named_weights
+        self._origin, self._network = Origin(*self.names, weights=found), _network()
+
+    def greeted(self, workers: Sequence[Greeting]) -> None:
+        self.peers = tuple(worker.address for worker in workers)
+        scales: dict[str, tuple[float, float]] = {}
+        for name, (k, v) in (each for worker in workers for each in worker.scales.items()):
+            others = scales.get(name, (k, v))  # a rank has the largest scale of its own heads
+            scales[name] = max(k, others[0]), max(v, others[1])
+        fp8 = scales and (str(current_platform.fp8_dtype()), sorted(scales.items()))
+        local = any(address.names_loopback(address.split(peer)[0]) for peer in self.peers)
+        self._origin = replace(
+            self._origin,
+            scales=_hashed(fp8) if fp8 else "",
+            network=self._network if local else "",
+            twin=workers[0].twin,
+        )
+
+    def origin(self, request: Any) -> Origin:
+        if (lora := request.lora_request) is None:
+            return self._origin
+        # An adapter that is replaced in place keeps its id, and is read again for each request.
+        read = weights.of_lora if lora.load_inplace else functools.partial(_lora, lora.lora_int_id)
+        return replace(self._origin, lora=read(lora.lora_path))
+
+    def objection(self, request: Any, ticket: Ticket) -> tuple[str, str] | None:
+        """Why the ticket's KV is of no use here: a reason, and a sentence."""
+        if (theirs := ticket.origin) is None:
+            return None
+        if theirs.network not in ("", self._network):
+            return "loopback_ticket", (
+                f"its ticket names {ticket.peers[0]} on another host: "
+                "give the prefill server KVLINK_LISTEN=0.0.0.0:7600 and a secret"
+            )
+        ours = self.origin(request)
+        for what in ("weights", "lora", "scales"):
+            there, here = getattr(theirs, what), getattr(ours, what)
+            if there and here and there != here:
+                return f"other_{what}", f"prefill has the {what} {there}, and we have {here}"
+        return None
+
+    def names_for(self, ticket: Ticket) -> Names:
+        """The prefill server's names, where they are known to mean what ours do."""
+        if (theirs := ticket.origin) is None:
+            return self.names
+        (model, kv_dtype), known = self.names, self._origin.weights
+        return Names(
+            theirs.model if known and theirs.weights == known else model,
+            theirs.kv_dtype if {theirs.kv_dtype, kv_dtype} <= _FP8 else kv_dtype,
+        )
+
+
+@functools.lru_cache(maxsize=4096)
+def _lora(id: int, path: str) -> str:
+    return weights.of_lora(path)
+
+
+def _network() -> str:
+    """Equal in processes that share a loopback interface."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return _hashed((boot, os.readlink("/proc/self/ns/net")))
+
+
+def _hashed(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -1,0 +1,36 @@
+"""Loads vllm-ascend with no NPU. Run these with `RELEASE=ascend tests/vllm/run`.
+
+Its specs, planning and allocation are plain Python, so a mock can stand for torch_npu.
+"""
+
+import importlib
+import importlib.machinery
+import os
+import sys
+from unittest.mock import MagicMock
+
+os.environ["VLLM_PLUGINS"] = ""
+
+import torch
+import vllm.platforms
+
+ABSENT = [
+    "torch_npu.op_plugin.atb._atb_ops",
+    "torch_npu.profiler",
+    "fla_npu.ops.ascendc",
+    "transformers.models.qwen2_vl.image_processing_qwen2_vl",  # it needs torchvision
+]
+
+torch.npu = MagicMock()
+sys.modules |= {name: MagicMock() for name in ABSENT}
+sys.modules["torch_npu"] = MagicMock(
+    __spec__=importlib.machinery.ModuleSpec("torch_npu", None), __path__=[]
+)
+vllm.platforms.resolve_current_platform_cls_qualname = lambda: "vllm_ascend.platform.NPUPlatform"
+utils = importlib.import_module("vllm_ascend.utils")
+importlib.import_module("vllm_ascend.platform").NPUPlatform.device_type = "cpu"
+utils.adapt_patch(is_global_patch=True)
+for name in ("vllm_ascend.ops", "vllm_ascend.patch.worker"):
+    importlib.import_module(name)
+# A child process would lack the mocks.
+importlib.import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda f: f()

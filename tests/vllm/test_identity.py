@@ -1,0 +1,97 @@
+"""KV is taken from equal weights wherever they lie, and from no others."""
+
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from vllm.lora.request import LoRARequest
+
+from kvlink.engines.vllm import identity, weights
+from tests.vllm.engines import fp8, new_tokens
+from tests.vllm.servers import save_model
+
+
+def recomputes(prefill, decode, there=(), here=()):
+    """Why the decoder computed a prompt, if it did. Prefill is released either way."""
+    tokens = new_tokens(40)
+    decode.stats.clear()
+    computed = decode.decode(tokens, prefill.prefill(tokens, **dict(there)), **dict(here))
+    prefill.drain()
+    assert computed == (40 if decode.troubles() else 1)
+    return [name.removeprefix("recomputes.") for name in decode.troubles()]
+
+
+def test_weights_match_at_another_path_and_in_other_shards(engine, tmp_path):
+    copy = str(save_model(tmp_path, max_shard_size="1MB"))
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    assert recomputes(engine(), engine(model=copy, served=copy)) == []
+
+
+def test_other_weights_under_the_same_name_do_not(engine, tmp_path):
+    other = str(save_model(tmp_path, seed=1))
+    assert recomputes(engine(), engine(model=other)) == ["other_weights"]
+    assert recomputes(engine(weights="v2"), engine(model=other, weights="v2")) == []
+
+
+def fingerprint(model, **overrides):
+    return weights.of_model(
+        SimpleNamespace(
+            model_config=SimpleNamespace(model=str(model), revision=None, hf_overrides=overrides),
+            load_config=SimpleNamespace(load_format="auto", download_dir=None),
+        )
+    )
+
+
+def test_a_fingerprint_follows_the_hub_cache_and_the_config(model, tmp_path, monkeypatch):
+    repo = tmp_path / "models--org--tiny"
+    snapshot = shutil.copytree(model, repo / "snapshots" / ("a" * 40))
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert fingerprint("org/tiny") == fingerprint(model) != ""
+    assert fingerprint(model, rope_parameters={"rope_theta": 5}) != fingerprint(model)
+    config = json.loads((snapshot / "config.json").read_text())
+    (snapshot / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 1}))
+    assert fingerprint("org/tiny") not in (fingerprint(model), "")
+    (snapshot / "model.safetensors").write_bytes(b"damaged")
+    assert fingerprint("org/tiny") == fingerprint("org/absent") == ""
+
+
+def test_a_lora_is_known_by_its_weights(engine, tmp_path):
+    def lora(id, value):
+        (tmp_path / str(id)).mkdir()
+        save_file({"a": torch.full((4,), value)}, tmp_path / f"{id}/adapter_model.safetensors")
+        return {"lora_request": LoRARequest("one name", id, str(tmp_path / str(id)))}
+
+    prefill, decode, first = engine(), engine(), lora(1, 1.0)
+    assert recomputes(prefill, decode, first, lora(2, 1.0)) == []
+    assert recomputes(prefill, decode, first, lora(3, 2.0)) == ["other_lora"]
+
+
+def test_fp8_scales_are_compared(engine):
+    assert recomputes(engine([fp8]), engine([fp8], scale=0.5)) == ["other_scales"]
+
+
+@pytest.mark.parametrize(
+    ("identifier", "reason"),
+    [("renderer0-mm-7-image-0", "not_transferable"), ("b", "other_prompt")],
+)
+def test_a_ticket_for_media_that_cannot_be_matched_is_released(engine, identifier, reason):
+    prefill, decode, tokens = engine(), engine(), new_tokens(40)
+    params = prefill.prefill(tokens)
+    request = decode.scheduler.requests[decode.add(tokens, None)]
+    request.kv_transfer_params = params
+    request.mm_features = [SimpleNamespace(identifier=identifier)]
+    decode.scheduler.connector.on_new_request(request)
+    request.mm_features = []  # this model could not compute them
+    decode.drain()
+    prefill.drain()
+    assert decode.troubles() == {f"recomputes.{reason}": 1}
+
+
+@pytest.mark.parametrize("header", ["", "00-xyz", f"00-{'0' * 32}-{'1' * 16}-01"])
+def test_a_malformed_traceparent_is_left_out(header):
+    assert identity.traceparent(SimpleNamespace(trace_headers={"traceparent": header})) is None

@@ -1,0 +1,92 @@
+"""What is settled, or refused, before the first request."""
+
+import runpy
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import kvlink
+from kvlink.engines.vllm import connector, options, releases
+
+
+@pytest.mark.parametrize("version", ["0.32.0", "0.36.0rc1", "1.33.0", "dev"])
+def test_an_unknown_release_is_refused_by_name(monkeypatch, version):
+    monkeypatch.setattr("vllm.__version__", version)
+    with pytest.raises(kvlink.IncompatibleError, match=f"0.33 to 0.35, and not with {version}:"):
+        runpy.run_path(releases.__file__)
+
+
+def test_the_plugin_loads_neither_the_connector_nor_a_daemon():
+    code = "import sys, kvlink.engines.vllm_plugin; print(*sys.modules)"
+    loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+    assert not loaded & {"kvlink.engines.vllm", "kvlink.daemon", "torch", "vllm"}
+
+
+@pytest.mark.parametrize("produces", [True, False])
+def test_two_connectors_that_would_both_give_tickets_are_refused(monkeypatch, produces):
+    def child(name, produces):
+        config = SimpleNamespace(is_kv_producer=produces)
+        return type(name, (), {"_kv_transfer_config": config})()
+
+    children = [child("KVLinkConnector", True), child("NixlPullConnector", produces)]
+    multi = SimpleNamespace(_connectors=[*children, child("MooncakeStoreConnector", True)])
+    monkeypatch.setattr(connector.kv_transfer, "get_kv_transfer_group", lambda: multi)
+    if produces:
+        with pytest.raises(kvlink.IncompatibleError, match="KVLinkConnector and NixlPull"):
+            connector._require_one_ticket()
+    else:
+        assert connector._require_one_ticket() is None
+
+
+def settings(monkeypatch, **env):
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    rank = options.Rank(tp_rank=1, tp_size=2, pp_rank=1, pp_size=2, dp_rank=1)
+    return options.daemon_settings(rank, "kv_producer")
+
+
+def test_each_worker_gets_its_own_ports_sockets_and_name(monkeypatch):
+    found = settings(
+        monkeypatch,
+        KVLINK_LISTEN="[::1]:7600",
+        KVLINK_ADVERTISE="prefill-0:9600",
+        KVLINK_CONTROL="ipc:///run/vllm",
+        KVLINK_METRICS="127.0.0.1:9400",
+        KVLINK_EVENTS="tcp://127.0.0.1:9500",
+        KVLINK_TRANSPORT="nixl",
+    )
+    assert found.items() >= {
+        ("listen", "[::1]:7607"),
+        ("advertise", "prefill-0:9607"),
+        ("control", "ipc:///run/vllm-7"),
+        ("metrics", "127.0.0.1:9407"),
+        ("events", "tcp://127.0.0.1:9507"),
+        ("fabrics", "nixl"),
+        ("name", f"{socket.gethostname()}/prefill/7"),
+    }
+
+
+def test_workers_with_one_process_id_both_start(monkeypatch):
+    with kvlink.start(**settings(monkeypatch)) as a, kvlink.start(**settings(monkeypatch)) as b:
+        assert a.status()["control"] != b.status()["control"]
+
+
+@pytest.mark.parametrize("port", [0, 7600])
+def test_a_worker_on_every_interface_gives_the_address_that_vllm_uses(monkeypatch, port):
+    env = {"KVLINK_LISTEN": f"0.0.0.0:{port}", "KVLINK_SECRET": "s", "VLLM_HOST_IP": "127.0.0.9"}
+    with kvlink.start(**settings(monkeypatch, **env)) as node:
+        assert node.address.startswith("127.0.0.9:")
+
+
+@pytest.mark.parametrize("extra", [{"lease": 5}, {"lease_s": 0}, {"timeout_s": "long"}])
+def test_a_wrong_option_is_named(extra):
+    with pytest.raises(kvlink.InvalidRequestError, match=f"{next(iter(extra))}`"):
+        options.parse(extra)
+
+
+def test_the_sizes_in_a_recipe_of_vllm_ascend_are_accepted():
+    sizes = {"dp_size": 2, "tp_size": 8}
+    assert options.parse({"prefill": sizes, "decode": sizes, "lease_s": 5}).lease_s == 5
