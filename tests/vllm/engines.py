@@ -33,9 +33,9 @@ from vllm.v1.worker.utils import allocate_kv_cache
 import kvlink
 from kvlink.engines.vllm import options
 from kvlink.engines.vllm.layouts import Survey
-from kvlink.engines.vllm.options import Rank
 from kvlink.engines.vllm.releases import RELEASE
 from kvlink.engines.vllm.worker import Worker
+from kvlink.engines.workers import Rank
 from tests.vllm.servers import KV_HEADS, KVLINK
 
 UNWRITTEN, MAX_TOKENS = 255, 512

@@ -7,9 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import save_file
+from vllm.config import LoadConfig, ModelConfig
 from vllm.lora.request import LoRARequest
 
-from kvlink.engines.vllm import identity, weights
+from kvlink.engines import weights
+from kvlink.engines.vllm import identity
 from tests.vllm.engines import fp8, new_tokens
 from tests.vllm.servers import save_model
 
@@ -36,13 +38,41 @@ def test_other_weights_under_the_same_name_do_not(engine, tmp_path):
     assert recomputes(engine(weights="v2"), engine(model=other, weights="v2")) == []
 
 
-def fingerprint(model, **overrides):
-    return weights.of_model(
-        SimpleNamespace(
-            model_config=SimpleNamespace(model=str(model), revision=None, hf_overrides=overrides),
-            load_config=SimpleNamespace(load_format="auto", download_dir=None),
-        )
-    )
+def test_equal_weights_under_two_chosen_names_do_not(engine):
+    prefill, decode, tokens = engine(served="base"), engine(served="edited"), new_tokens(40)
+    assert decode.decode(tokens, prefill.prefill(tokens)) == 40
+    assert decode.troubles() == {"failures.pull.IncompatibleError": 1}
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        {"quantization": "fp8"},
+        {"hf_overrides": {"rms_norm_eps": 0.5}},
+        {"hf_overrides": lambda config: config},
+        {"disable_sliding_window": True},
+    ],
+    ids=lambda flag: next(iter(flag)),
+)
+def test_a_flag_that_changes_the_kv_changes_the_fingerprint(model, flag):
+    config, load = ModelConfig(model), LoadConfig()
+    plain = identity.fingerprint(config, load)
+    vars(config).update(flag)
+    assert identity.fingerprint(config, load) not in (plain, "")
+
+
+def test_the_length_counts_only_where_rope_depends_on_it(model):
+    def at(length, rope):
+        config = ModelConfig(model, max_model_len=length)
+        config.hf_text_config.rope_parameters["rope_type"] = rope
+        return identity.fingerprint(config, LoadConfig())
+
+    assert at(256, "default") == at(512, "default")
+    assert at(256, "longrope") != at(512, "longrope")
+
+
+def fingerprint(model, **settings):
+    return weights.of_model(str(model), settings)
 
 
 def test_a_fingerprint_follows_the_hub_cache_and_the_config(model, tmp_path, monkeypatch):

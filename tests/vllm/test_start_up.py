@@ -1,7 +1,6 @@
 """What is settled, or refused, before the first request."""
 
 import runpy
-import socket
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -41,44 +40,9 @@ def test_two_connectors_that_would_both_give_tickets_are_refused(monkeypatch, pr
         assert connector._require_one_ticket() is None
 
 
-def settings(monkeypatch, **env):
-    for name, value in env.items():
-        monkeypatch.setenv(name, value)
-    rank = options.Rank(tp_rank=1, tp_size=2, pp_rank=1, pp_size=2, dp_rank=1)
-    return options.daemon_settings(rank, "kv_producer")
-
-
-def test_each_worker_gets_its_own_ports_sockets_and_name(monkeypatch):
-    found = settings(
-        monkeypatch,
-        KVLINK_LISTEN="[::1]:7600",
-        KVLINK_ADVERTISE="prefill-0:9600",
-        KVLINK_CONTROL="ipc:///run/vllm",
-        KVLINK_METRICS="127.0.0.1:9400",
-        KVLINK_EVENTS="tcp://127.0.0.1:9500",
-        KVLINK_TRANSPORT="nixl",
-    )
-    assert found.items() >= {
-        ("listen", "[::1]:7607"),
-        ("advertise", "prefill-0:9607"),
-        ("control", "ipc:///run/vllm-7"),
-        ("metrics", "127.0.0.1:9407"),
-        ("events", "tcp://127.0.0.1:9507"),
-        ("fabrics", "nixl"),
-        ("name", f"{socket.gethostname()}/prefill/7"),
-    }
-
-
-def test_workers_with_one_process_id_both_start(monkeypatch):
-    with kvlink.start(**settings(monkeypatch)) as a, kvlink.start(**settings(monkeypatch)) as b:
-        assert a.status()["control"] != b.status()["control"]
-
-
-@pytest.mark.parametrize("port", [0, 7600])
-def test_a_worker_on_every_interface_gives_the_address_that_vllm_uses(monkeypatch, port):
-    env = {"KVLINK_LISTEN": f"0.0.0.0:{port}", "KVLINK_SECRET": "s", "VLLM_HOST_IP": "127.0.0.9"}
-    with kvlink.start(**settings(monkeypatch, **env)) as node:
-        assert node.address.startswith("127.0.0.9:")
+def test_another_connectors_handshake_is_refused(engine):
+    with pytest.raises(kvlink.IncompatibleError, match="which another connector has taken"):
+        engine().scheduler.connector.set_xfer_handshake_metadata_pp_aware({(0, 0): object()})
 
 
 @pytest.mark.parametrize("extra", [{"lease": 5}, {"lease_s": 0}, {"timeout_s": "long"}])

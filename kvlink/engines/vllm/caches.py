@@ -11,7 +11,7 @@ import torch
 import kvlink
 from kvlink.engines.vllm.layouts import KV_DTYPE, Kind, Tensors
 from kvlink.engines.vllm.messages import Names, Spans
-from kvlink.engines.vllm.options import Rank
+from kvlink.engines.workers import Rank
 
 Stages = Sequence[Mapping[str, Kind]]  # the kinds of each pipeline stage's layers
 

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import re
 from typing import Any
 
@@ -16,7 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
 import kvlink
-from kvlink.engines import vllm_plugin
+from kvlink.engines import vllm_plugin, workers
 from kvlink.engines.vllm import groups, identity, options, releases
 from kvlink.engines.vllm.caches import Stages
 from kvlink.engines.vllm.consumer import Consumer
@@ -25,9 +26,11 @@ from kvlink.engines.vllm.messages import Greeting, Orders, Unpublished
 from kvlink.engines.vllm.producer import Producer
 from kvlink.engines.vllm.stats import Metrics, Stats
 from kvlink.engines.vllm.worker import Worker
+from kvlink.settings import Role
 
 log = logging.getLogger("vllm.kvlink")
 
+_ROLES: dict[str, Role] = {"kv_producer": "prefill", "kv_consumer": "decode", "kv_both": "mixed"}
 _GIVES_TICKETS = re.compile(r"KVLink|Nixl|MoRIIO|Mooncake(?!Store)")
 
 vllm_plugin.register()  # MultiConnector needs the name even where VLLM_PLUGINS leaves ours out
@@ -48,7 +51,7 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
-        return releases.cache_access(options.load().transport)
+        return releases.cache_access(workers.load(log).transport)
 
     @classmethod
     def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
@@ -68,6 +71,7 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
         config, plan = self._vllm_config, self._kv_cache_config
+        workers.load(log)
         self._server = identity.Server(config, self._options.weights)
         shared = self._server, groups.Groups(plan, kv_cache_manager), self._stats
         self._consumer = Consumer(*shared)
@@ -82,6 +86,11 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(
         self, metadata: dict[tuple[int, int], Greeting]
     ) -> None:
+        if not all(isinstance(each, Greeting) for each in metadata.values()):
+            raise kvlink.IncompatibleError(
+                f"vLLM {releases.RELEASE} gives MultiConnector one handshake, which another "
+                "connector has taken: leave that one out, or upgrade vLLM"
+            )
         self._server.greeted([metadata[rank] for rank in sorted(metadata)])
 
     def on_new_request(self, request: Any) -> None:
@@ -144,7 +153,7 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
         _require_one_ticket()
         config, tp, pp = self._vllm_config, distributed.get_tp_group(), distributed.get_pp_group()
         dp_rank = config.parallel_config.data_parallel_index
-        rank = options.Rank(
+        rank = workers.Rank(
             tp.rank_in_group, tp.world_size, pp.rank_in_group, pp.world_size, dp_rank
         )
 
@@ -158,7 +167,8 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.sleep()
             self._worker.close()
         if self._node is None:
-            self._node = _start(options.daemon_settings(rank, self._kv_transfer_config.kv_role))
+            role = _ROLES[self._kv_transfer_config.kv_role]
+            self._node = workers.start(rank, role, os.environ.get("VLLM_HOST_IP"), log)
         survey = Survey(config, self._kv_cache_config, rank, self._options.split_kv)
         self._worker = Worker(self._node, survey, kv_caches, self._options, stages)
 
@@ -203,15 +213,6 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.close()
         if self._node:
             self._node.close()
-
-
-def _start(settings: dict[str, Any]) -> kvlink.Client:
-    node, transport = kvlink.start(**settings), settings["transport"]
-    if transport == "auto":
-        transport = f"local on this host, and {settings['fabrics'] or 'tcp'} to others"
-    where = settings["name"], node.address, transport, settings["control"]
-    log.info("kvlink %s listens on %s; its transport is %s; control at %s", *where)
-    return node
 
 
 def _require_one_ticket() -> None:

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from vllm.platforms import current_platform
 
 from kvlink import address
-from kvlink.engines.vllm import releases, weights
+from kvlink.engines import weights
+from kvlink.engines.vllm import releases
 from kvlink.engines.vllm.messages import Greeting, Names, Origin, Ticket
 from kvlink.wire.peer import TRACEPARENT
 
@@ -56,13 +57,32 @@ def names(vllm_config: Any) -> Names:
     return Names(vllm_config.model_config.served_model_name, vllm_config.cache_config.cache_dtype)
 
 
+def fingerprint(model: Any, load: Any) -> str:
+    """Of a checkpoint, with the flags that change the KV that it computes. Empty if unknown."""
+    if load.load_format == "dummy":
+        return ""
+    given, rope = model.hf_overrides, str(getattr(model.hf_text_config, "rope_parameters", ""))
+    settings = {
+        "overrides": model.hf_config.to_diff_dict() if callable(given) else given,
+        "config": model.hf_config_path and model.hf_config.to_diff_dict(),
+        "quantization": model.quantization,
+        "no window": model.disable_sliding_window,
+        "length": ("longrope" in rope or "dynamic" in rope) and model.max_model_len,
+    }
+    used = {name: value for name, value in settings.items() if value}
+    return weights.of_model(model.model, used, model.revision, load.download_dir)
+
+
 class Server:
     """This server, as its tickets describe it and as it judges those of others."""
 
     def __init__(self, vllm_config: Any, named_weights: str | None) -> None:
         self.names, self.peers = names(vllm_config), tuple[str, ...]()
-        found = weights.of_model(vllm_config) if named_weights is None else named_weights
-        self._origin, self._network = Origin(*self.names, weights=found), _network()
+        model, found = vllm_config.model_config, named_weights
+        if found is None:
+            found = fingerprint(model, vllm_config.load_config)
+        named = named_weights is None and model.served_model_name != model.model
+        self._origin, self._network = Origin(*self.names, weights=found, named=named), _network()
 
     def greeted(self, workers: Sequence[Greeting]) -> None:
         self.peers = tuple(worker.address for worker in workers)
@@ -103,12 +123,16 @@ class Server:
         return None
 
     def names_for(self, ticket: Ticket) -> Names:
-        """The prefill server's names, where they are known to mean what ours do."""
+        """The prefill server's names, where they are known to mean what ours do.
+
+        A fingerprint can miss a small edit, so two chosen names must be equal too.
+        """
         if (theirs := ticket.origin) is None:
             return self.names
         (model, kv_dtype), known = self.names, self._origin.weights
+        same = known and theirs.weights == known and not (theirs.named and self._origin.named)
         return Names(
-            theirs.model if known and theirs.weights == known else model,
+            theirs.model if same else model,
             theirs.kv_dtype if {theirs.kv_dtype, kv_dtype} <= _FP8 else kv_dtype,
         )
 

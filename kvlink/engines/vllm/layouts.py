@@ -14,7 +14,7 @@ from vllm.v1.kv_cache_interface import KVQuantMode, MLAAttentionSpec
 
 from kvlink.engines.vllm import ascend, releases
 from kvlink.engines.vllm.groups import STATE, WINDOWED
-from kvlink.engines.vllm.options import Rank
+from kvlink.engines.workers import Rank
 
 Tensors = Mapping[str, torch.Tensor | tuple[torch.Tensor, ...]]  # by layer
 

@@ -30,6 +30,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     scales: _Name = ""
     network: _Name = ""  # whose loopback addresses the ticket names
     twin: bool = False
+    named: bool = False  # its `model` was chosen, and is not just where the weights lie
 
 
 class Ticket(msgspec.Struct, frozen=True):

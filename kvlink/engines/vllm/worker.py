@@ -168,6 +168,8 @@ class Worker:
                 if offer.leases[0].result() == "expired":
                     log.warning("nobody pulled the KV of request %r in time", offer.lender)
                     self.stats.record(expired_leases=1)
+            except kvlink.CancelledError:  # by us, as when its twin was pulled
+                pass
             except kvlink.KVLinkError as error:
                 self.stats.failure("publish", f"the KV of request {offer.lender!r}", error)
 

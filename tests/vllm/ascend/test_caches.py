@@ -26,7 +26,7 @@ from kvlink.engines.vllm.caches import Caches
 from kvlink.engines.vllm.groups import require_supported
 from kvlink.engines.vllm.layouts import Survey
 from kvlink.engines.vllm.messages import Names, Span
-from kvlink.engines.vllm.options import Rank
+from kvlink.engines.workers import Rank
 
 HEADS, DIM = 4, 128
 TINY = {
