@@ -61,7 +61,7 @@ MAPS = {
         {"layers": [fp8] * 2, "kv_dtype": "fp8"},
         {"layers": [fp8] * 2, "kv_dtype": "fp8_e4m3"},
     ),
-    "two names of a model": ({}, {"served": "/another/path"}),
+    "a model with a name and without": ({}, {"served": None}),
     "a composite backend": (
         {"backend": "TRITON_FLASH_ATTN", "tp": 2},
         {"backend": "TRITON_FLASHINFER", "tp": 4},

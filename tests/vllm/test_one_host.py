@@ -261,7 +261,7 @@ def test_a_request_with_a_wrong_ticket_is_computed_by_the_decoder(trio, ticket):
 def test_transfers_show_in_the_log_and_in_kvlink_status(trio):
     _, decode, router = trio
     router.text(new_prompt())
-    until(lambda: "KV Transfer metrics: pulls=" in decode.log())
+    until(lambda: "KV Transfer metrics: KVLinkConnector={'pulls': 1" in decode.log())
     assert decode.metric("kvlink_pull_seconds_count") > 0
     assert ("scheduled by AsyncScheduler" in decode.log()) == ASYNC
     assert "its transport is local on this host" in decode.log()
