@@ -264,6 +264,8 @@ class Match(msgspec.Struct, frozen=True, tag="match"):
     tokens: int
     peer: str | None
     key: str | None
+    chunk_tokens: int = 0  # of the first store, if it answered
+    errors: dict[str, str] = {}  # the error's name, for each store that gave no answer
 
 
 class Link(msgspec.Struct, frozen=True, tag="link"):

@@ -1,6 +1,7 @@
 """The store's index: chunks by their ids, under the tags that they belong to."""
 
 import hashlib
+import secrets
 from collections import defaultdict
 
 import msgspec
@@ -10,6 +11,11 @@ from kvlink.wire.peer import Prefix
 
 MAX_CHUNKS = 1 << 13  # of one prefix. The rest of a longer one is neither saved nor matched
 _TOKEN_BYTES = 4
+
+
+def store_key() -> str:
+    """A new one, for a save or a match."""
+    return f"store/{secrets.token_hex(12)}"
 
 
 def chunk_ids(prefix: Prefix, chunk_tokens: int) -> list[bytes]:

@@ -1,10 +1,9 @@
 """The store's answers to peers: an expect for what a save brings, and a lease for what matches."""
 
 import functools
-import secrets
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,17 +14,14 @@ from kvlink.cache.region import LocalRegion
 from kvlink.errors import BusyError, CapacityError, IncompatibleError
 from kvlink.runtime.base import Runtime
 from kvlink.settings import Settings
-from kvlink.store.chunks import Chunk, Tag, chunk_ids
+from kvlink.store.chunks import Chunk, Tag, chunk_ids, store_key
+from kvlink.store.claim import Claim
 from kvlink.store.geometry import Geometry, whole_block
 from kvlink.store.index import Index
 from kvlink.types import TokenRange
 from kvlink.wire import control
 from kvlink.wire.peer import Extent, Layout, Matched, MatchPrefix, Reserve, Reserved
 
-K = TypeVar("K", Lease, Expect)
-
-_MOST_GAPS = 64  # of one save. A later save fills the rest
-_ID_BYTES = 32
 _LOOK_S = 0.005
 
 
@@ -54,7 +50,7 @@ class Store:
             admit()
             if (tag := index.tag(name, geometry)).geometry.block != geometry.block:
                 raise BusyError(f"tag {name!r:.200} has just got another layout: save again")
-            return self._claim(request, tag, view, dict(enumerate(ids[start:], start)))
+            return self._expect(request, view, Claim(index, tag, rank, ids, start))
 
     def _geometry(self, name: str, block: Layout) -> Geometry:
         if (tag := self.index.tags.get(name)) is None:
@@ -74,58 +70,25 @@ class Store:
     def _await_disk(self, nbytes: int) -> None:
         """Briefly, where making room would evict what has not been written yet."""
         disk, room = self.index.disk, max(0, self.index.memory.nbytes - nbytes)
-        for _ in range(int(self._patience_s / _LOOK_S) if disk else 0):
-            if disk and nbytes and disk.unwritten_bytes > room:
-                time.sleep(_LOOK_S)
-            else:
-                return
+        deadline = time.monotonic() + self._patience_s
+        while disk and nbytes and disk.unwritten_bytes > room and time.monotonic() < deadline:
+            time.sleep(_LOOK_S)
 
-    def _claim(
-        self, request: Reserve, tag: Tag, view: tuple[Layout, Memory], ids: dict[int, bytes]
-    ) -> Reserved:
-        index, shard = self.index, request.layout.shard
-        ours, every = tag.geometry.share(request.layout)
-        group = b"%d %d" % ((shard.tp_size, shard.pp_size) if shard else (1, 1))
-        chain = {
-            at: tag.chunks.get(id) or tag.chunks.get(id + group) or index.draft(tag, id + group)
-            for at, id in ids.items()
-        }
-        index.pin(
-            pinned := [chunk for chunk in chain.values() if chunk.slot >= 0 or not chunk.file]
-        )
-        for chunk in (chunk for chunk in pinned if chunk.slot < 0):
-            index.counts["unsaved_chunks"] += 1
-            index.forget(chunk)
-        drafts = {at: index.drafts[chunk] for at, chunk in chain.items() if chunk in index.drafts}
-        gaps = _runs([at for at, draft in drafts.items() if not draft.claimed & ours])[:_MOST_GAPS]
-        claimed = [at for gap in gaps for at in range(*gap)]
-
-        def ended(landed: bool) -> None:
-            for at in claimed:
-                if chain[at] in index.drafts and landed:
-                    drafts[at].landed |= ours
-                    if drafts[at].landed == every:
-                        index.finish(chain[at], chain[at].id[:_ID_BYTES])
-                elif not landed:
-                    drafts[at].claimed &= ~ours
-            for at, draft in drafts.items():
-                if not draft.claimed and chain[at] in index.drafts:
-                    index.forget(chain[at])
-            index.used(list(chain.values()))
-            for chunk in pinned:
-                index.unpin(chunk)
-            if landed:
-                self._emit("store.saved", {"tag": tag.name, "tokens": len(claimed) * self._size})
-
-        for at in claimed:
-            drafts[at].claimed |= ours
-        if not gaps:
-            ended(False)
+    def _expect(self, request: Reserve, view: tuple[Layout, Memory], claim: Claim) -> Reserved:
+        if not claim.gaps:
+            claim.end(landed=False)
             return Reserved(())
+
+        def ended() -> None:
+            claim.end(landed=key.outcome == "landed")
+            if key.outcome == "landed":
+                tokens = len(claim.places) * self._size
+                self._emit("store.saved", {"tag": claim.tag.name, "tokens": tokens})
+
         call = control.Expect(request.key, (), request.timeout_s, False, request.traceparent)
-        key = Expect(self._regions(tag, view, chain, gaps), call, self._runtime.now())
-        self._add(key, lambda: ended(key.outcome == "landed"))
-        return Reserved(tuple((a * self._size, b * self._size) for a, b in gaps))
+        regions = self._regions(claim.tag, view, claim.chain, claim.gaps)
+        self._add(key := Expect(regions, call, self._runtime.now()), ended)
+        return Reserved(tuple((a * self._size, b * self._size) for a, b in claim.gaps))
 
     def match(self, request: MatchPrefix, admit: Callable[[], None]) -> Matched:
         """A lease on the longest run of chunks. Those on disk start to load. Blocks."""
@@ -137,7 +100,7 @@ class Store:
         view = index.memory.view(tag.geometry) if tag else None
         with self._runtime.lock:
             admit()
-            found, asked = Matched("", 0), len(request.prefix.tokens) // 4
+            found, asked = Matched("", 0, self._size), request.prefix.length
             if tag is not None and view is not None and index.tags.get(name) is tag:
                 found = self._lease(request, tag, view, ids)
             index.counts.update(matches=1, asked_tokens=asked, hit_tokens=found.tokens)
@@ -156,7 +119,7 @@ class Store:
         for chunk in pinned[count:]:
             index.unpin(chunk)
         if not (chunks := pinned[:count]):
-            return Matched("", 0)
+            return Matched("", 0, self._size)
 
         def ended() -> None:
             index.used(chunks)
@@ -165,15 +128,14 @@ class Store:
 
         loading = index.disk.loading if index.disk else {}
         awaited = {chunk for chunk in chunks if chunk in loading}
-        name = f"store/{secrets.token_hex(12)}"
         call = control.Publish(
-            name, (), request.ttl_s, False, b"", bool(awaited), request.traceparent
+            store_key(), (), request.ttl_s, False, b"", bool(awaited), request.traceparent
         )
         regions = self._regions(tag, view, dict(enumerate(chunks, start)), [(start, start + count)])
         self._add(key := Lease(regions, call, self._runtime.now()), ended)
         for chunk in awaited:
             loading[chunk].append(functools.partial(self._loaded, key, awaited, chunk))
-        return Matched(key.name, (start + count) * self._size)
+        return Matched(key.name, (start + count) * self._size, self._size)
 
     def _loaded(self, key: Lease, awaited: set[Chunk], chunk: Chunk, whole: bool) -> None:
         awaited.remove(chunk)
@@ -199,7 +161,7 @@ class Store:
         spans = [(start * self._size, stop * self._size) for start, stop in runs]
         return [LocalRegion(cache, Extent(layout, s, None, s, layers), table) for s in spans]
 
-    def _add(self, key: K, ended: Callable[[], None]) -> None:
+    def _add(self, key: Lease | Expect, ended: Callable[[], None]) -> None:
         try:
             self._keys.add(key)
         except BaseException:
@@ -212,14 +174,6 @@ class Store:
         count = self.index.clear(name, then)
         self._emit("store.cleared", {"tag": name, "chunks": count})
         return count
-
-
-def _runs(positions: Sequence[int]) -> list[TokenRange]:
-    """Ascending numbers, as the ranges that they fill."""
-    runs: list[TokenRange] = []
-    for at in positions:
-        runs.append((runs.pop()[0] if runs and runs[-1][1] == at else at, at + 1))
-    return runs
 
 
 def _longest(present: Sequence[bool], window: int) -> TokenRange:

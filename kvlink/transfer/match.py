@@ -21,20 +21,27 @@ class Matching(Operation[Match]):
         super().__init__(links.runtime, call.timeout_s)
         self.link_table, self.call = links, call
         self._found: dict[Outbound, Matched] = {}
+        self._errors: dict[str, str] = {}
+        self._first: Outbound | None = None
 
     def begin(self) -> None:
         for store in self.call.stores:
             try:
                 self.use(link := self.link_table.to(store.address, on_demand=store.on_demand))
+                if store is self.call.stores[0]:
+                    self._first = link
                 link.require_room()
                 self.submit(_MatchJob(self, link))
             except KVLinkError as error:
-                self.link_table.observer.count(error)
+                self.missed(store.address, error)
         self.advance()
 
     def found(self, link: Outbound, reply: Matched) -> None:
-        if reply.tokens:
-            self._found[link] = reply
+        self._found[link] = reply
+
+    def missed(self, address: str, error: KVLinkError) -> None:
+        self.link_table.observer.count(error)
+        self._errors[address] = type(error).__name__
 
     def advance(self) -> None:
         if not self.jobs:
@@ -42,22 +49,25 @@ class Matching(Operation[Match]):
 
     def _best(self) -> Match:
         """Of equals, the store that was named first."""
-        hits = [(self._found[link], link) for link in self.links if link in self._found]
+        found = self._found
+        known = found[self._first].chunk_tokens if self._first in found else 0, self._errors
+        hits = [link for link in self.links if link in found and found[link].tokens]
         if not hits:
-            return Match(0, None, None)
-        reply, link = max(hits, key=lambda hit: hit[0].tokens)
-        return Match(reply.tokens, link.address, reply.key)
+            return Match(0, None, None, *known)
+        link = max(hits, key=lambda link: found[link].tokens)
+        return Match(found[link].tokens, link.address, found[link].key, *known)
 
     def fail(self, error: KVLinkError) -> None:
         if isinstance(error, DeadlineError) and self.phase is Phase.running:
-            self.link_table.observer.count(error)
+            for job in self.jobs:
+                self.missed(job.link.address, error)
             self.decide(self._best())
         super().fail(error)
 
     def finish(self, error: KVLinkError | None) -> None:
         kept = self.outcome.key if isinstance(self.outcome, Match) else None
         for link, reply in self._found.items():
-            if reply.key != kept and link.is_up():
+            if reply.tokens and reply.key != kept and link.is_up():
                 Tell.on(self.link_table, link, Release(reply.key), self.call.request.ttl_s).start()
 
 
@@ -80,5 +90,5 @@ class _MatchJob(OperationJob):
     def failed(self, error: KVLinkError, *, broken: bool) -> None:
         self._leave()
         if self.operation.phase is Phase.running:
-            self.link.observer.count(error)
+            self.operation.missed(self.link.address, error)
             self.operation.advance()

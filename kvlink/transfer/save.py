@@ -1,6 +1,5 @@
 """A save: ask a store which chunks it lacks, and push our share of those."""
 
-import secrets
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -10,6 +9,7 @@ from kvlink.cache.manager import CacheManager
 from kvlink.errors import IncompatibleError, InvalidRequestError, KVLinkError, LinkError
 from kvlink.link.table import LinkTable
 from kvlink.runtime.channel import Channel
+from kvlink.store.chunks import store_key
 from kvlink.transfer.operation import OperationJob, Tell
 from kvlink.transfer.push import Push
 from kvlink.transport import Route
@@ -25,7 +25,7 @@ class Save(Push):
         regions = (call.region,)
         push = control.Push((call.store,), regions, regions, call.timeout_s, b"", call.gated)
         super().__init__(links, caches, keys, replace(push, traceparent=call.traceparent))
-        self._prefix, self._key = call.prefix, f"store/{secrets.token_hex(12)}"
+        self._prefix, self._key = call.prefix, store_key()
         self._lacking: Sequence[TokenRange] = ()
 
     def begin(self) -> None:
@@ -39,9 +39,9 @@ class Save(Push):
         if region.extent.layers is not None:
             raise InvalidRequestError("a save takes every layer of its cache: name none")
         tokens = region.extent.tokens or region.extent.held_tokens
-        if tokens[1] > (length := len(prefix.tokens) // 4):
+        if tokens[1] > prefix.length:
             raise InvalidRequestError(
-                f"the region runs to token {tokens[1]}, but its prefix has only {length}: "
+                f"the region runs to token {tokens[1]}, but its prefix has only {prefix.length}: "
                 "give the region's tokens"
             )
         region.check(tokens, written=False)

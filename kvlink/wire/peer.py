@@ -178,6 +178,10 @@ class Prefix(Value, frozen=True):
     tokens: bytes  # little-endian uint32
     extras: Annotated[tuple[tuple[Index, Digest], ...], Meta(max_length=MAX_EXTRAS)]
 
+    @property
+    def length(self) -> int:
+        return len(self.tokens) // 4
+
 
 class Message(msgspec.Struct, frozen=True, array_like=True):
     pass
@@ -400,6 +404,7 @@ class MatchPrefix(Message, frozen=True, tag=34):
 class Matched(Message, frozen=True, tag=35):
     key: str  # of a lease, unless there are no tokens
     tokens: Index
+    chunk_tokens: Size
 
 
 Request = (

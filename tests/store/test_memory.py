@@ -166,6 +166,14 @@ def test_the_least_recently_used_go_first_and_a_tail_before_its_head(fleet, node
     assert (state(store)["unsaved_chunks"], state(store)["memory"]["chunks"]) == (4, 8)
 
 
+def test_a_chain_that_is_saved_chunk_by_chunk_also_loses_its_tail_first(fleet, node, src):
+    store = fleet.node(**settings(4))
+    for at in range(4):
+        save(node, store, src, prefix(1, at + 1), range(at * CHUNK, (at + 1) * CHUNK))
+    save(node, store, src, prefix(2, 1))
+    assert matched(node, store, prefix(1, 4)) == 3
+
+
 def test_a_match_is_not_evicted_until_it_is_pulled_or_expires(fleet, node, src, dst):
     store = fleet.node(**settings(4))
     save(node, store, src, prefix(1, 4))
@@ -217,7 +225,13 @@ def test_the_longest_of_several_stores_wins_and_one_that_fails_is_a_miss(fleet, 
     assert (match.tokens, match.peer) == (3 * CHUNK, long.address)
     assert node.status()["errors"] == {"LinkError": 1, "DeadlineError": 1, "IncompatibleError": 1}
     node.release(match.key, match.peer).result(WAIT_S)
-    assert node.match(closed.address, prefix(1, 4)).result(WAIT_S) == kvlink.Match(0, None, None)
+    assert match.chunk_tokens == 0 and match.errors == {
+        closed.address: "LinkError",
+        frozen.address: "DeadlineError",
+        plain.address: "IncompatibleError",
+    }
+    miss = node.match([short.address, closed.address], prefix(2, 4)).result(WAIT_S)
+    assert miss == kvlink.Match(0, None, None, CHUNK, {closed.address: "LinkError"})
 
 
 def test_a_daemon_can_be_its_own_store(fleet):

@@ -7,23 +7,12 @@ It is a measurement, so the tests leave it out. It needs NIXL in the tests' envi
 
 import contextlib
 import statistics
-import time
 
 from tests.vllm.servers import Router, Server, new_prompt, until
 
 NIXL = {"kv_connector": "NixlConnector"}
 SIDE_CHANNEL, HITS = "VLLM_NIXL_SIDE_CHANNEL_PORT", "external_prefix_cache_hits_total"
 REPEATS = 20
-
-
-def first_token_ms(api, prompt):
-    start = time.perf_counter()
-    with api.stream(prompt, max_tokens=1) as response:
-        lines = response.iter_lines()
-        assert '"choices"' in next(lines)
-        took = time.perf_counter() - start
-        list(lines)
-    return 1e3 * took
 
 
 def test_time_to_first_token(model):
@@ -49,9 +38,9 @@ def test_time_to_first_token(model):
             times = {name: [] for name in (*pairs, "one engine")}
             for _ in range(REPEATS):  # in turns, so that all meet the same load on the host
                 for name, (prefill, _, router) in pairs.items():
-                    times[name].append(first_token_ms(router, new_prompt(tokens)))
+                    times[name].append(router.first_token_ms(new_prompt(tokens)))
                     until(prefill.is_idle)
-                times["one engine"].append(first_token_ms(pairs["kvlink"][0], new_prompt(tokens)))
+                times["one engine"].append(pairs["kvlink"][0].first_token_ms(new_prompt(tokens)))
             for name, (_, decode, _) in pairs.items():
                 assert decode.metric(HITS) - before[name] >= REPEATS * (tokens - 1)
             for name, taken in times.items():

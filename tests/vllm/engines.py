@@ -200,6 +200,7 @@ class Engine(contextlib.ExitStack):
         self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
             {(0, n): worker.greeting for n, worker in enumerate(self.workers)}
         )
+        self.callback(self.scheduler.connector.shutdown)
         self.aggregator = KVOutputAggregator(len(self.ranks))
         self.blocks, self.used, self.params = blocks, set(), {}
         self.computed, self.stats = 0, Counter()
@@ -208,12 +209,14 @@ class Engine(contextlib.ExitStack):
         storages = (next(iter(tensors.values())).untyped_storage() for tensors in self.tensors)
         return [torch.empty(0, dtype=torch.uint8).set_(storage) for storage in storages]
 
-    def add(self, tokens, params, max_tokens=3, id=None, **more):
+    def request(self, tokens, params=None, max_tokens=3, id=None, **more):
         sampling = SamplingParams(max_tokens=max_tokens, extra_args={"kv_transfer_params": params})
         hasher = kv_cache_utils.get_request_block_hasher(self.hashed, sha256)
         id = id or f"r{next(_ids)}"
-        request = Request(id, list(tokens), sampling, None, block_hasher=hasher, **more)
-        self.scheduler.add_request(request)
+        return Request(id, list(tokens), sampling, None, block_hasher=hasher, **more)
+
+    def add(self, *args, **more):
+        self.scheduler.add_request(request := self.request(*args, **more))
         return request.request_id
 
     def prefill(self, tokens, max_tokens=1, **more):
@@ -255,7 +258,7 @@ class Engine(contextlib.ExitStack):
             if not self.drafts:
                 worker.publish()
             ended = KVConnectorOutput(**dataclasses.asdict(worker.results()))
-            ended.kv_connector_worker_meta = worker.unpublished()
+            ended.kv_connector_worker_meta = worker.report()
             worker.publish()
             self.count(worker.stats)
             ids = [request.request_id for request in requests]

@@ -39,13 +39,13 @@ _SERVER_ENV = {"VLLM_LOG_STATS_INTERVAL": "1", "VLLM_SERVER_DEV_MODE": "1"}  # w
 _ports, _seeds = itertools.count(8300), itertools.count()
 
 
-def save_model(folder, seed=0, **saving):
+def save_model(folder, seed=0, intermediate_size=256, **saving):
     """Its weights are large enough that every token of the prompt bears on the text."""
     torch.manual_seed(seed)
     config = LlamaConfig(
         vocab_size=len(WORDS),
         hidden_size=8 * HEAD_SIZE,
-        intermediate_size=256,
+        intermediate_size=intermediate_size,
         num_hidden_layers=LAYERS,
         num_attention_heads=8,
         num_key_value_heads=KV_HEADS,
@@ -98,6 +98,15 @@ class Api:
         response = self.post(prompt, **more)
         assert response.is_success, response.text
         return response.json()["choices"][0]["text"]
+
+    def first_token_ms(self, prompt):
+        start = time.perf_counter()
+        with self.stream(prompt, max_tokens=1) as response:
+            lines = response.iter_lines()
+            assert '"choices"' in next(lines)
+            took = time.perf_counter() - start
+            list(lines)
+        return 1e3 * took
 
     def alone(self, prompt, **more):
         """One engine's own text. The salt keeps it apart from all else in the prefix cache."""
@@ -158,6 +167,9 @@ class Process(Api):
     def log(self):
         return (self.folder / "log").read_text(errors="replace")
 
+    def kvlink(self, *args):
+        return subprocess.run(["kvlink", *args], env=self.env, capture_output=True, text=True)
+
     def ready(self):
         def answers():
             assert self.process.poll() is None, self.log()[-12000:]
@@ -189,12 +201,18 @@ class Server(Process):
         command += [*ON_A_CPU, *flags, "--kv-transfer-config", config]
         super().__init__(command, port, host, dict(env, **_SERVER_ENV))
 
-    def kvlink(self, *args):
-        return subprocess.run(["kvlink", *args], env=self.env, capture_output=True, text=True)
-
     def is_idle(self):
         """Whether it holds no block. vLLM keeps a prefill's until its lease has ended."""
         return self.metric("kv_cache_usage_perc") == 0
+
+
+class Store(Process):
+    health = "/readyz"
+
+    def __init__(self, *flags):
+        self.address, port = f"127.0.0.1:{next(_ports)}", next(_ports)
+        command = ["kvlink", "serve", "--listen", self.address, "--metrics", f"127.0.0.1:{port}"]
+        super().__init__([*command, "--store-bytes", "512MiB", *flags], port)
 
 
 class Router(Process):

@@ -22,9 +22,12 @@ from kvlink.engines.vllm import groups, identity, options, releases
 from kvlink.engines.vllm.caches import Stages
 from kvlink.engines.vllm.consumer import Consumer
 from kvlink.engines.vllm.layouts import Survey, Tensors
-from kvlink.engines.vllm.messages import Greeting, Orders, Unpublished
+from kvlink.engines.vllm.messages import Greeting, Orders, Report
 from kvlink.engines.vllm.producer import Producer
 from kvlink.engines.vllm.stats import Metrics, Stats
+from kvlink.engines.vllm.store import naming
+from kvlink.engines.vllm.store.loads import Loads
+from kvlink.engines.vllm.store.scheduler import Reuse
 from kvlink.engines.vllm.worker import Worker
 from kvlink.settings import Role
 
@@ -39,8 +42,6 @@ vllm_plugin.register()  # MultiConnector needs the name even where VLLM_PLUGINS 
 class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
     """Prefill publishes a prompt's KV and answers with a ticket. Decode pulls by that ticket."""
 
-    _cache_hit_source = CacheHitSource.P2P
-
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         groups.require_supported(vllm_config, kv_cache_config)
@@ -48,6 +49,7 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
         self._orders, self._stats = Orders(), Stats()
         self._node: kvlink.Client | None = None
         self._worker: Worker | None = None
+        self._reuse: Reuse | None = None
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
@@ -73,7 +75,8 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
         config, plan = self._vllm_config, self._kv_cache_config
         workers.load(log)
         self._server = identity.Server(config, self._options.weights)
-        shared = self._server, groups.Groups(plan, kv_cache_manager), self._stats
+        self._groups = groups.Groups(plan, kv_cache_manager)
+        shared = self._server, self._groups, self._stats
         self._consumer = Consumer(*shared)
         self._producer = Producer(
             *shared,
@@ -91,40 +94,65 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
                 f"vLLM {releases.RELEASE} gives MultiConnector one handshake, which another "
                 "connector has taken: leave that one out, or upgrade vLLM"
             )
-        self._server.greeted([metadata[rank] for rank in sorted(metadata)])
+        self._server.greeted(greetings := [metadata[rank] for rank in sorted(metadata)])
+        if not self._options.stores:
+            return
+        config, known = self._vllm_config, (self._server, self._groups, greetings[0].labels)
+        if why := naming.obstacle(config, *known):
+            log.warning("kvlink does not use the store, since %s", why)
+        else:
+            self._reuse = Reuse(config, self._kv_cache_manager, self._options, *known, self._stats)
 
     def on_new_request(self, request: Any) -> None:
-        if not isinstance(params := request.kv_transfer_params, dict):
-            return
+        params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
         if params.get("do_remote_prefill") and self._kv_transfer_config.is_kv_consumer:
             self._consumer.arrive(request, self._orders)
         elif params.get("do_remote_decode") and self._kv_transfer_config.is_kv_producer:
             self._producer.arrive(request)
+        if self._reuse:
+            self._reuse.arrive(request, has_ticket=request.request_id in self._consumer)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        count = self._consumer.match(request.request_id, num_computed_tokens)
+        count = self._source(request).match(request.request_id, num_computed_tokens)
         return count, bool(count)
+
+    def _source(self, request: Any) -> Consumer | Loads:
+        if self._reuse and request.request_id in self._reuse.loads:
+            return self._reuse.loads
+        return self._consumer
+
+    def get_external_cache_hit_sources(
+        self, request: Any, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        pulled = self._source(request) is self._consumer
+        tier = CacheHitSource.P2P if pulled else CacheHitSource.HOST
+        return {tier: num_external_tokens} if num_external_tokens else {}
 
     def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
         """None, so that vLLM still zeroes new blocks: a pull may not fill its last one."""
         return ()
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._consumer.allocated(request, blocks, num_external_tokens, self._orders)
+        self._source(request).allocated(request, blocks, num_external_tokens, self._orders)
 
     def build_connector_meta(self, scheduler_output: Any) -> Orders:
         orders, self._orders = self._orders, Orders()
         self._producer.step(scheduler_output.num_scheduled_tokens, orders)
+        if self._reuse:
+            self._reuse.step(scheduler_output, orders)
         return orders
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._orders.release or self._orders.withdraw or self._orders.pulled)
+        orders, saving = self._orders, self._reuse and self._reuse.saves.busy
+        return bool(orders.release or orders.withdraw or orders.pulled or saving)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if unpublished := connector_output.kv_connector_worker_meta:
-            self._producer.unpublished(unpublished.keys, self._orders)
+        if report := connector_output.kv_connector_worker_meta:
+            self._producer.unpublished(report.unpublished, self._orders)
+        if self._reuse:
+            self._reuse.update(report, connector_output.finished_recving or ())
         for id in connector_output.finished_sending or ():
             self._producer.returned(id)
         for id in connector_output.finished_recving or ():
@@ -139,11 +167,15 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: Any, block_ids: tuple[list[int], ...]
     ) -> tuple[bool, dict[str, Any] | None]:
         self._consumer.finish(request.request_id, self._orders)
+        if self._reuse:
+            self._reuse.finish(request, self._orders)
         return self._producer.finish(request, block_ids, self._orders)
 
     def reset_cache(self) -> bool:
         self._producer.reset(self._orders)
         self._consumer.reset(self._orders)
+        if self._reuse:
+            self._reuse.reset()
         return True
 
     # In a worker
@@ -205,10 +237,12 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         return self._worker.results() if self._worker else KVConnectorTransferResults()
 
-    def build_connector_worker_meta(self) -> Unpublished | None:
-        return self._worker.unpublished() if self._worker else None
+    def build_connector_worker_meta(self) -> Report | None:
+        return self._worker.report() if self._worker else None
 
     def shutdown(self) -> None:
+        if self._reuse:
+            self._reuse.close()
         if self._worker:
             self._worker.close()
         if self._node:

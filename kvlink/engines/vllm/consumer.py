@@ -31,6 +31,10 @@ class Consumer:
         self._owners: OrderedDict[str, str] = OrderedDict()
         self._followers: dict[str, str] = {}
 
+    def __contains__(self, id: str) -> bool:
+        """Whether the request is to get its KV from a prefill server."""
+        return id in self._claims or self._followers.get(id) in self._claims
+
     def arrive(self, request: Any, orders: Orders) -> None:
         id, recompute = request.request_id, self._stats.recompute
         try:  # not strictly, since a router may write 89 as 89.0

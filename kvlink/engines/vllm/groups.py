@@ -11,6 +11,7 @@ from kvlink.engines.vllm.messages import Span, Spans
 from kvlink.errors import IncompatibleError
 
 WHOLE, WINDOWED, STATE = "FullAttention", ("SlidingWindow", "ChunkedLocalAttention"), "Mamba"
+_FAR = 1 << 40  # tokens, beyond any window
 # Exact types: a subclass may give its block table another meaning.
 _SPECS = {
     "AttentionSpec",
@@ -60,6 +61,22 @@ class Groups:
     def forget(self) -> bool:
         """Whether computing a token destroys KV that computing it again would need."""
         return any(policy != WHOLE for policy in self._policies)
+
+    @property
+    def recurrent(self) -> bool:
+        return STATE in self._policies
+
+    @property
+    def block_sizes(self) -> list[int]:
+        return [manager.block_size for manager in self._managers]
+
+    def window(self, group: int) -> int | None:
+        """The most tokens that a span of the group has, or None if it has them all."""
+        if self._policies[group] == WHOLE:
+            return None
+        manager = self._managers[group]
+        reach = getattr(manager, "attention_chunk_size", 0)
+        return int((reach or _FAR - manager.get_num_skipped_tokens(_FAR)) + manager.block_size)
 
     def spans(self, tables: Sequence[list[int]], tokens: range) -> Spans:
         """What a decoder that has the tokens before `tokens` needs, to go on after them."""

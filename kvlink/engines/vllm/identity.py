@@ -20,16 +20,16 @@ from kvlink.wire.peer import TRACEPARENT
 
 _COUNTED_MEDIA = re.compile(r"renderer\d+-mm-\d+-")  # not by content, but by each server's count
 _LATER_PROMPT = re.compile(r"cmpl-.*-[1-9]\d*-[0-9a-f]{8}", re.DOTALL)
-_FP8 = {"fp8", "fp8_e4m3"}
+FP8 = {"fp8", "fp8_e4m3"}
 
 
 def digest(request: Any, tokens: int) -> str:
     """A key ends with it, so it fits no other prompt."""
     media = [feature.identifier for feature in request.mm_features]
     lora = request.lora_request and request.lora_request.lora_name
-    hashed = hashlib.sha256(repr((tokens, lora, request.cache_salt, media)).encode())
-    hashed.update(array.array("q", request.prompt_token_ids[:tokens]))
-    return hashed.hexdigest()[:32]
+    named = hashlib.sha256(repr((tokens, lora, request.cache_salt, media)).encode())
+    named.update(array.array("q", request.prompt_token_ids[:tokens]))
+    return named.hexdigest()[:32]
 
 
 def can_hand_over(request: Any) -> bool:
@@ -78,11 +78,12 @@ class Server:
 
     def __init__(self, vllm_config: Any, named_weights: str | None) -> None:
         self.names, self.peers = names(vllm_config), tuple[str, ...]()
+        self.given_weights = named_weights
         model, found = vllm_config.model_config, named_weights
         if found is None:
             found = fingerprint(model, vllm_config.load_config)
         named = named_weights is None and model.served_model_name != model.model
-        self._origin, self._network = Origin(*self.names, weights=found, named=named), _network()
+        self.whole, self._network = Origin(*self.names, weights=found, named=named), _network()
 
     def greeted(self, workers: Sequence[Greeting]) -> None:
         self.peers = tuple(worker.address for worker in workers)
@@ -92,19 +93,19 @@ class Server:
             scales[name] = max(k, others[0]), max(v, others[1])
         fp8 = scales and (str(current_platform.fp8_dtype()), sorted(scales.items()))
         local = any(address.names_loopback(address.split(peer)[0]) for peer in self.peers)
-        self._origin = replace(
-            self._origin,
-            scales=_hashed(fp8) if fp8 else "",
+        self.whole = replace(
+            self.whole,
+            scales=hashed(fp8) if fp8 else "",
             network=self._network if local else "",
             twin=workers[0].twin,
         )
 
     def origin(self, request: Any) -> Origin:
         if (lora := request.lora_request) is None:
-            return self._origin
+            return self.whole
         # An adapter that is replaced in place keeps its id, and is read again for each request.
         read = weights.of_lora if lora.load_inplace else functools.partial(_lora, lora.lora_int_id)
-        return replace(self._origin, lora=read(lora.lora_path))
+        return replace(self.whole, lora=read(lora.lora_path))
 
     def objection(self, request: Any, ticket: Ticket) -> tuple[str, str] | None:
         """Why the ticket's KV is of no use here: a reason, and a sentence."""
@@ -129,11 +130,11 @@ class Server:
         """
         if (theirs := ticket.origin) is None:
             return self.names
-        (model, kv_dtype), known = self.names, self._origin.weights
-        same = known and theirs.weights == known and not (theirs.named and self._origin.named)
+        (model, kv_dtype), known = self.names, self.whole.weights
+        same = known and theirs.weights == known and not (theirs.named and self.whole.named)
         return Names(
             theirs.model if same else model,
-            theirs.kv_dtype if {theirs.kv_dtype, kv_dtype} <= _FP8 else kv_dtype,
+            theirs.kv_dtype if {theirs.kv_dtype, kv_dtype} <= FP8 else kv_dtype,
         )
 
 
@@ -145,8 +146,8 @@ def _lora(id: int, path: str) -> str:
 def _network() -> str:
     """Equal in processes that share a loopback interface."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
-    return _hashed((boot, os.readlink("/proc/self/ns/net")))
+    return hashed((boot, os.readlink("/proc/self/ns/net")))
 
 
-def _hashed(value: object) -> str:
+def hashed(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -14,6 +14,7 @@ from vllm.v1.kv_cache_interface import KVQuantMode, MLAAttentionSpec
 
 from kvlink.engines.vllm import ascend, releases
 from kvlink.engines.vllm.groups import STATE, WINDOWED
+from kvlink.engines.vllm.messages import KV_DTYPE
 from kvlink.engines.workers import Rank
 
 Tensors = Mapping[str, torch.Tensor | tuple[torch.Tensor, ...]]  # by layer
@@ -32,7 +33,6 @@ _COMPOSITES = {"TRITON_FLASH_ATTN", "TRITON_FLASHINFER"}  # of two of those, ove
 _LATENT = {"CUTLASS_MLA", "FLASH_ATTN_MLA", "FLASHINFER_MLA", "FLASHMLA", "TRITON_MLA"}
 _UNPACKED = (KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR)
 _SLICED = "block head token dim"
-KV_DTYPE = "<kv_dtype>"  # in a packing, where a tag has the name of the KV dtype
 
 
 class Kind(NamedTuple):

@@ -11,6 +11,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
+from kvlink.types import Match, Prefix
+
 Seconds = Annotated[float, Meta(ge=0.1, le=86400)]
 _Text = Annotated[str, Meta(min_length=1, max_length=300)]
 _Name = Annotated[str, Meta(max_length=4096)]
@@ -50,6 +52,21 @@ class Names(NamedTuple):
     kv_dtype: str
 
 
+KV_DTYPE = "<kv_dtype>"  # in a label, where a tag has the name of the KV dtype
+
+
+class Label(NamedTuple):
+    """One kind of layer, which is one kvlink cache, as a scheduler knows it."""
+
+    text: str
+    group: int
+    page_tokens: int  # of a cache that has no token axis; else 0
+    joinable: bool  # whether a store can put its ranks' heads together
+
+    def tag(self, names: Names) -> str:
+        return f"{self.text.replace(KV_DTYPE, names.kv_dtype)}; {names.model}"
+
+
 class Span(NamedTuple):
     """Some tokens of one cache group, and the scheduler's blocks that hold just those."""
 
@@ -73,6 +90,20 @@ class Pull(NamedTuple):
     traceparent: str | None
 
 
+class Load(NamedTuple):
+    matches: list[Match]  # by kind of layer
+    spans: Spans
+    names: Names
+    traceparent: str | None
+
+
+class Save(NamedTuple):
+    prefixes: list[Prefix]  # by kind of layer
+    spans: Spans
+    names: Names
+    traceparent: str | None
+
+
 @dataclass
 class Orders(KVConnectorMetadata):
     """One step's work for every worker. The dicts go by request id."""
@@ -85,16 +116,24 @@ class Orders(KVConnectorMetadata):
     keep: list[Ticket] = field(default_factory=list)  # renewed until they are pulled or released
     pulled: list[str] = field(default_factory=list)  # their keys
     release: list[Ticket] = field(default_factory=list)
+    load: dict[str, Load] = field(default_factory=dict)
+    save: dict[int, Save] = field(default_factory=dict)  # by number; after the forward pass
 
 
 @dataclass
-class Unpublished(KVConnectorWorkerMetadata):
-    """Keys that some worker could not publish, or lost before they were lent."""
+class Report(KVConnectorWorkerMetadata):
+    """What workers tell their scheduler after a step."""
 
-    keys: set[str]
+    unpublished: set[str] = field(default_factory=set)  # keys that failed or ended before a loan
+    unloaded: set[str] = field(default_factory=set)  # requests whose load failed
+    saved: list[tuple[int, bool]] = field(default_factory=list)  # a number, and whether it worked
 
-    def aggregate(self, other: "Unpublished") -> "Unpublished":
-        return Unpublished(self.keys | other.keys)
+    def aggregate(self, other: "Report") -> "Report":
+        return Report(
+            self.unpublished | other.unpublished,
+            self.unloaded | other.unloaded,
+            self.saved + other.saved,
+        )
 
 
 @dataclass
@@ -104,3 +143,4 @@ class Greeting(KVConnectorHandshakeMetadata):
     address: str
     scales: dict[str, tuple[float, float]]  # of K and V, by fp8 layer
     twin: bool
+    labels: list[Label]

@@ -19,11 +19,16 @@ REASONS = (
     *("other_weights", "other_lora", "other_scales"),
     *("not_transferable", "unpublished", "cache_reset"),
 )
-_OPERATIONS = ("publish", "pull", "renew", "release")
+_OPERATIONS = ("publish", "pull", "renew", "release", "match", "load", "save")
 _COUNTERS = {
     "pull_bytes": "Bytes of KV that workers have pulled.",
     "failed_pulls": "Pulls that failed, counted by each worker.",
     "expired_leases": "Leases that nobody pulled or released in time, counted by each worker.",
+}
+_STORE_COUNTERS = {
+    "load_bytes": "Bytes of KV that workers have loaded from stores.",
+    "save_bytes": "Bytes of KV that workers have saved in a store.",
+    "unsaved_tokens": "Tokens that were not saved, because earlier saves held too many blocks.",
 }
 _BUCKETS_S = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30]
 
@@ -51,6 +56,15 @@ class Stats(KVConnectorStats):
         said = printable(str(error))
         log.error("cannot %s %s: %s: %s", operation, what, reason, said, exc_info=bug)
 
+    def store_answered(self, address: str, error: str | None, before: str | None) -> None:
+        """The log has only the changes."""
+        if error:
+            self.record(**{f"failures.match.{error}": 1})
+        if error and error != before:
+            log.warning("the store at %s gives no answer (%s), so it has no hits", address, error)
+        elif before and not error:
+            log.info("the store at %s answers again", address)
+
     def take(self) -> "Stats | None":
         data, self.data = self.data, {}
         return Stats(data) if data else None
@@ -70,6 +84,7 @@ class Stats(KVConnectorStats):
         seconds = self.data.get("pull_seconds", [])
         summary: dict[str, float] = {"pulls": len(seconds)}
         summary |= {name: sum(self.data.get(name, ())) for name in _COUNTERS}
+        summary |= {name: sum(self.data[name]) for name in _STORE_COUNTERS if name in self.data}
         summary |= {name: len(each) for name, each in self.data.items() if "." in name}
         if seconds:
             summary["mean_ms"] = round(1e3 * statistics.fmean(seconds), 2)
@@ -90,7 +105,7 @@ class Metrics(KVConnectorPromMetrics):
             name: self._counter_cls(
                 name=f"vllm:kvlink_{name}", documentation=text, labelnames=self._labelnames
             )
-            for name, text in _COUNTERS.items()
+            for name, text in (_COUNTERS | _STORE_COUNTERS).items()
         }
         self._by_reason = {
             "recomputes": self._counter_cls(

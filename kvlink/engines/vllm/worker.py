@@ -13,10 +13,11 @@ import kvlink
 from kvlink.engines.vllm import identity
 from kvlink.engines.vllm.caches import Caches, Stages
 from kvlink.engines.vllm.layouts import Survey, Tensors
-from kvlink.engines.vllm.messages import TWIN, Greeting, Orders, Publish, Pull, Unpublished
+from kvlink.engines.vllm.messages import TWIN, Greeting, Orders, Publish, Pull, Report
 from kvlink.engines.vllm.options import Options
 from kvlink.engines.vllm.renewals import Renewals
 from kvlink.engines.vllm.stats import Stats
+from kvlink.engines.vllm.store.worker import Mover
 from kvlink.errors import printable
 from kvlink.settings import MIB
 
@@ -43,20 +44,22 @@ class Worker:
         self._caches = self._first = Caches(node, names, tensors, now, rank)
         if first != now:
             self._first = Caches(node, names, tensors, first, rank)
-        self.greeting = Greeting(node.address, survey.scales(), first != now)
+        self.greeting = Greeting(node.address, survey.scales(), first != now, self._caches.labels)
         self._speaks = rank.tp_rank == rank.pp_rank == 0  # for the engine, to a prefill's ranks
         self._due: dict[str, Publish] = {}  # in this step
         self._offers: dict[str, _Offer] = {}  # by key
-        self._unpublished: set[str] = set()
+        self._report = Report()
         self._pulls: dict[str, tuple[kvlink.Transfer, tuple[str, ...]]] = {}  # by request id
         self._paths: set[tuple[str, ...]] = set()  # that the log has named
         self._results, self.stats = KVConnectorTransferResults(), Stats()
         self._renewals = Renewals(node, self.stats)
+        self._mover = Mover(node, self._caches, options, self.stats)
 
     def begin(self, orders: Orders) -> None:
         """Call it before the forward pass."""
         self._due = orders.publish
         self._renewals.step()
+        self._mover.begin(orders)
         for id, key in orders.lend.items():
             if offer := self._offers.get(key):
                 offer.lender = id
@@ -88,6 +91,7 @@ class Worker:
 
     def pull(self, orders: Orders) -> None:
         """Call it once new blocks have been zeroed."""
+        self._mover.load(orders)
         for id, pull in orders.pull.items():
             try:
                 if id in orders.cancel:
@@ -123,15 +127,16 @@ class Worker:
                 self._renewals.keep_ours(key, lease_s)
             except Exception as error:
                 self.stats.failure("publish", f"the KV of request {id!r}", error)
-                self._unpublished.add(key)
+                self._report.unpublished.add(key)
                 self._withdraw(key)
+        self._mover.save()
 
-    def unpublished(self) -> Unpublished | None:
+    def report(self) -> Report | None:
         # With a draft model this is asked before `publish`, so we say whether that will work.
         if self._due and not self._takes_keys():
-            self._unpublished.update(publish.key for publish in self._due.values())
-        keys, self._unpublished = self._unpublished, set()
-        return Unpublished(keys) if keys else None
+            self._report.unpublished.update(publish.key for publish in self._due.values())
+        report, self._report = self._report, Report()
+        return report if report.unpublished or report.unloaded or report.saved else None
 
     def _takes_keys(self) -> bool:
         try:
@@ -151,6 +156,7 @@ class Worker:
                 self._results.finished_recving.add(id)
                 self.stats.record(pull_bytes=moved.nbytes, pull_seconds=moved.seconds)
                 self._name_path(moved, peers)
+        self._results.finished_recving.update(self._mover.collect(self._report))
         ending = [k for k, o in self._offers.items() if o.leases[0].done() or o.leases[-1].done()]
         for key in ending:
             self._end(key, self._offers[key])
@@ -160,7 +166,7 @@ class Worker:
     def _end(self, key: str, offer: _Offer) -> None:
         self._withdraw(key)
         if offer.lender is None:
-            self._unpublished.add(key)
+            self._report.unpublished.add(key)
         elif all(lease.done() for lease in offer.leases):
             del self._offers[key]
             self._results.finished_sending.add(offer.lender)
@@ -202,6 +208,7 @@ class Worker:
                 lease.cancel()
         for pull, _ in self._pulls.values():
             pull.cancel()
+        self._mover.cancel()
         self._caches.free()
         self._first.free()
 

@@ -1,0 +1,332 @@
+"""Engines with no model, and a store. Every step checks each byte that attention would read."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from vllm.lora.request import LoRARequest
+from vllm.v1.request import RequestStatus
+
+import kvlink
+from kvlink.engines.vllm import options
+from kvlink.engines.vllm.store import stores
+from tests.vllm.engines import chunked, fp8, full, latent, new_tokens, state, window
+from tests.vllm.servers import save_model, until
+
+CHUNK = 64
+SIZES = {"store_bytes": "32MiB", "store_chunk_tokens": CHUNK}
+
+
+@pytest.fixture
+def store():
+    with kvlink.start(**SIZES) as node:
+        yield node
+        until(lambda: not node.status()["keys"])  # every match was released
+
+
+@pytest.fixture
+def engine(engine, store, monkeypatch):
+    monkeypatch.setattr(stores, "TIMEOUT_S", 20)
+    return lambda *args, **more: engine(*args, **{"store": store.address, "blocks": 640} | more)
+
+
+def computed(engine, tokens, **more):
+    return engine.decode(tokens, None, **more)
+
+
+MLA = {"layers": [latent] * 4, "backend": "FLASHMLA"}
+CPU = {"backend": "CPU_ATTN", "layout": "LBHNC"}
+WINDOWS = {"layers": [window, window, full] * 2}
+MAPS = {
+    "TP and PP": ({"tp": 2, "pp": 3}, {"tp": 4, "pp": 2}),
+    "repeated heads": ({"tp": 8}, {"tp": 2}),
+    "blocks and layouts": ({"block": 64, "kernel_block": 32}, {"layout": "LBHNC"}),
+    "fp8": (
+        {"layers": [fp8] * 2, "kv_dtype": "fp8"},
+        {"layers": [fp8] * 2, "kv_dtype": "fp8_e4m3", "tp": 2},
+    ),
+    "MLA": (MLA | {"tp": 2}, MLA | {"pp": 2, "block": 32}),
+    "opaque heads": (CPU | {"tp": 4}, CPU | {"tp": 2}),
+    "sliding windows": (WINDOWS | {"pp": 3}, WINDOWS | {"tp": 2}),
+    "only windows": ({"layers": [window] * 2}, {"layers": [window] * 2}),
+    "local chunks": ({"layers": [chunked, full]}, {"layers": [chunked, full], "tp": 2}),
+}
+
+
+@pytest.mark.parametrize("case", MAPS)
+def test_another_engine_computes_only_the_tail(engine, case):
+    first, second = (engine(**side) for side in MAPS[case])
+    tokens, whole = new_tokens(300), new_tokens(2 * CHUNK)
+    assert [computed(first, each) for each in (tokens[:200], whole)] == [200, 2 * CHUNK]
+    assert computed(second, tokens[:100]) == 100 - CHUNK
+    assert computed(second, tokens) == 300 - 3 * CHUNK  # and its own cache has the first 96
+    assert computed(second, whole) == 1
+    assert not first.troubles() and not second.troubles()
+    second.assert_wrote_only_its_blocks()
+
+
+@pytest.mark.parametrize("layers", [[full] * 2, [window, full]], ids=["full", "a short window"])
+def test_the_next_turn_finds_the_last_answer_on_another_engine(engine, layers):
+    first, second, prompt = engine(layers), engine(layers, tp=2), new_tokens(30)
+    first.add(prompt, None, max_tokens=100)
+    first.drain()
+    assert computed(second, prompt + [7] * 100 + new_tokens(10)) == 140 - 2 * CHUNK
+
+
+def test_prefill_loads_the_prefix_and_decode_saves_the_answer(engine):
+    prefill, decode, prompt = engine(), engine(tp=2), new_tokens(100)
+    decode.add(prompt, prefill.prefill(prompt), max_tokens=100)
+    decode.drain()
+    prefill.drain()
+    turn, prefill.computed = prompt + [7] * 100 + new_tokens(20), 0
+    assert decode.decode(turn, prefill.prefill(turn)) == 1
+    assert prefill.computed == 220 - 3 * CHUNK
+    assert not decode.stats["load_bytes"] and not prefill.troubles() and not decode.troubles()
+
+
+def test_a_hit_ends_where_every_kind_of_layer_has_it(engine, store):
+    layers, tokens = [window, full], new_tokens(300)
+    computed(engine(layers), tokens)
+    (whole,) = [t["tag"] for t in store.status()["store"]["tags"] if "windowed" not in t["tag"]]
+    store.clear_store(whole)
+    computed(engine(layers), tokens[:150])
+    assert computed(engine(layers), tokens) == 300 - 2 * CHUNK
+
+
+def test_the_longest_of_several_stores_serves_and_the_first_takes_the_saves(engine, store):
+    tokens = new_tokens(300)
+    computed(engine(), tokens[:150])
+    with kvlink.start(**SIZES) as near:
+        assert computed(engine(store=[near.address, store.address]), tokens) == 300 - 2 * CHUNK
+        assert [n.status()["store"]["memory"]["chunks"] for n in (near, store)] == [4, 2]
+
+
+def test_other_weights_scales_dtypes_and_salts_share_nothing(engine, tmp_path):
+    first, tokens = engine([fp8]), new_tokens(100)
+    computed(first, tokens)
+    assert computed(engine([fp8], model=str(save_model(tmp_path, seed=1))), tokens) == 100
+    assert computed(engine([fp8], scale=0.5), tokens) == 100
+    assert computed(engine([fp8], kv_dtype="fp8_e5m2"), tokens) == 100
+    assert computed(engine([fp8], weights="v2"), tokens) == 100
+    assert computed(same := engine([fp8]), tokens, cache_salt="another tenant") == 100
+    assert computed(same, tokens) == 100 - CHUNK
+
+
+def lora(folder, value, **more):
+    folder.mkdir(exist_ok=True)
+    save_file({"a": torch.full((4,), value)}, folder / "adapter_model.safetensors")
+    return {"lora_request": LoRARequest("one name", 1, str(folder), **more)}
+
+
+def test_a_lora_is_known_by_its_content(engine, tmp_path):
+    tokens = new_tokens(100)
+    computed(engine(), tokens, **lora(tmp_path / "a", 1.0))
+    assert computed(second := engine(), tokens) == 100
+    assert computed(second, tokens, **lora(tmp_path / "b", 2.0)) == 100
+    assert computed(second, tokens, **lora(tmp_path / "c", 1.0)) == 100 - CHUNK
+
+
+def test_the_kv_of_a_lora_that_was_replaced_in_place_is_not_saved_as_the_new_ones(engine, tmp_path):
+    first, tokens = engine(), new_tokens(100)
+    computed(first, tokens, **lora(tmp_path, 1.0, load_inplace=True))
+    computed(first, tokens, **(new := lora(tmp_path, 2.0, load_inplace=True)))
+    assert computed(engine(), tokens, **new) == 100
+
+
+def shared_tokens(engine, store, saved, asked):
+    """Of two requests that this model cannot compute, by their names alone."""
+    naming, (node,) = engine.scheduler.connector._reuse._naming, engine.nodes
+    first, second = (
+        (name := naming.name(request)).prefixes(name.known_tokens)[0] for request in (saved, asked)
+    )
+    cache = node.register([torch.zeros(1, 512, 2)], axes="block token dim", tag=first.tag)
+    node.save(store.address, first, cache.region([0], len(first))).result()
+    match = node.match(store.address, second, timeout_s=20).result()
+    store.abort(all=True)
+    return match.tokens
+
+
+def test_an_image_enters_the_name_where_it_starts(engine, store):
+    ours, tokens = engine(), new_tokens(300)
+
+    def seeing(identifier):
+        request = ours.request(tokens)
+        place = SimpleNamespace(offset=2 * CHUNK + 5)
+        request.mm_features = [SimpleNamespace(identifier=identifier, mm_position=place)]
+        return request
+
+    assert shared_tokens(ours, store, seeing("a"), seeing("b")) == 2 * CHUNK
+    assert shared_tokens(ours, store, seeing("a"), seeing("a")) == 4 * CHUNK
+    assert ours.scheduler.connector._reuse._naming.name(seeing("renderer0-mm-7-image-0")) is None
+
+
+@pytest.mark.parametrize(("differs", "shared"), [(0, 0), (CHUNK + 1, 0), (CHUNK + 2, CHUNK)])
+def test_a_draft_models_lookahead_is_in_the_name(engine, store, differs, shared):
+    ours, tokens = engine(), new_tokens(200)
+    ours.scheduler.connector._reuse._naming._lookahead = 2
+    other = [token ^ (at == differs) for at, token in enumerate(tokens)]
+    assert shared_tokens(ours, store, ours.request(tokens), ours.request(other)) == shared
+
+
+def test_after_a_reset_an_engine_shares_no_kv_with_the_old_weights(engine):
+    updated, old, before, after = engine(), engine(), new_tokens(100), new_tokens(100)
+    computed(updated, before)
+    waiting = updated.add(before, None)
+    assert updated.scheduler.reset_prefix_cache(reset_connector=True)
+    updated.computed = 0
+    updated.answer(waiting)
+    assert updated.computed == 102
+    computed(updated, after)
+    assert computed(old, after) == 100
+    assert updated.scheduler.reset_prefix_cache()
+    assert computed(updated, after) == 100 - CHUNK
+
+
+@pytest.mark.parametrize("layers", [[full] * 2, [window, full]], ids=["one group", "two"])
+def test_a_load_that_fails_on_one_rank_is_recomputed_whatever_the_policy(engine, layers):
+    first, second, tokens = engine(layers), engine(layers, tp=2), new_tokens(200)
+    second.scheduler.recompute_kv_load_failures = False
+    computed(first, tokens)
+    assert computed(second, tokens[:70]) == 70 - CHUNK
+    second.nodes[1].pause()
+    assert computed(second, tokens) == 200 - CHUNK
+    assert second.troubles()["failures.load.BusyError"] == 1
+
+
+@pytest.mark.parametrize("steps", range(4))
+def test_an_abort_at_any_step_frees_the_blocks_and_the_match(engine, steps):
+    first, second, tokens = engine(), engine(tp=2), new_tokens(200)
+    computed(first, tokens)
+    id = second.add(tokens, None, max_tokens=10)
+    for _ in range(steps):
+        second.step(seconds=0.05)
+    second.scheduler.finish_requests(id, RequestStatus.FINISHED_ABORTED)
+    second.drain()
+    computed(second, tokens)  # which reads whatever entered its prefix cache
+
+
+def test_a_request_that_queues_for_longer_than_a_lease_still_hits(engine):
+    first, second, tokens = engine(), engine(lease_s=1), new_tokens(100)
+    computed(first, tokens)
+    id = second.add(tokens, None, max_tokens=1)
+    time.sleep(1.5)
+    second.answer(id)
+    assert second.computed == 100 - CHUNK and not second.troubles()
+    second.drain()
+
+
+@contextlib.contextmanager
+def saves_held_up(engine):
+    until(lambda: engine.step() or engine.scheduler.connector._reuse._stores.chunk_tokens)
+    with mock.patch.object(engine.workers[0]._mover, "save"):
+        yield
+    engine.drain()
+
+
+def test_blocks_that_are_being_saved_outlast_a_preemption(engine):
+    first, tokens = engine(blocks=36), new_tokens(70)
+    with saves_held_up(first):
+        id = first.add(tokens, None, max_tokens=20)
+        while not first.scheduler.requests[id].num_output_tokens:
+            first.step()
+        first.scheduler._preempt_request(first.scheduler.running.pop(), 0)
+        first.scheduler.finish_requests(id, RequestStatus.FINISHED_ABORTED)
+        for _ in range(15):  # which go round the whole pool
+            first.answer(first.add(new_tokens(60), None))
+    assert computed(engine(), tokens) == 70 - CHUNK
+
+
+def test_a_store_that_falls_behind_holds_only_an_eighth_of_the_blocks(engine):
+    ours = engine(blocks=64)
+    with saves_held_up(ours):
+        ours.answer(ours.add(new_tokens(7 * CHUNK), None))
+        assert ours.scheduler.kv_cache_manager.usage == pytest.approx(8 / 63)
+    assert ours.stats["unsaved_tokens"] == 5 * CHUNK
+
+
+@contextlib.contextmanager
+def served(folder):
+    env = os.environ | {f"KVLINK_{name.upper()}": str(value) for name, value in SIZES.items()}
+    control = f"ipc://{folder}/control"
+    command = ["kvlink", "serve", "--listen", "127.0.0.1:7699", "--control", control]
+    with subprocess.Popen(command, env=env) as process:
+        try:
+            with kvlink.connect(control, timeout_s=60):
+                pass
+            yield process
+        finally:
+            process.kill()
+
+
+def test_a_store_that_is_absent_frozen_or_killed_is_a_miss(engine, tmp_path, monkeypatch, log):
+    monkeypatch.setattr(stores, "TIMEOUT_S", 2)
+    ours, other = (engine(store="127.0.0.1:7699") for _ in range(2))
+
+    def shares():
+        computed(other, tokens := new_tokens(100))
+        return computed(ours, tokens) < 100
+
+    assert not shares() and ours.troubles().keys() == {"failures.match.LinkError"}
+    with served(tmp_path) as process:
+        until(shares)
+        process.send_signal(signal.SIGSTOP)
+        running = ours.add(new_tokens(10), None, max_tokens=5)
+        waiting = ours.add(new_tokens(100), None)
+        ours.answer(running)  # its steps wait for nobody's look-up
+        assert waiting not in ours.params
+        ours.answer(waiting)
+        assert ours.troubles()["failures.match.DeadlineError"]
+        next_one = ours.add(new_tokens(100), None)
+        ours.step()
+        assert ours.scheduler.requests[next_one].status == RequestStatus.RUNNING
+        ours.drain()
+        process.send_signal(signal.SIGCONT)
+        until(shares)
+    assert not shares()
+    assert "gives no answer (DeadlineError)" in log.text and "answers again" in log.text
+
+
+def test_saves_show_in_kv_events_under_vllms_own_hashes(engine):
+    ours, batches = engine(), []
+    ours.scheduler.kv_cache_manager.block_pool.enable_kv_cache_events = True
+    ours.scheduler.kv_event_publisher = SimpleNamespace(publish=batches.append)
+    computed(ours, new_tokens(200), cache_salt="tenant")
+
+    def told(medium):
+        events = [event for batch in batches for event in batch.events if event.medium == medium]
+        parents = [None, *(event.block_hashes[-1] for event in events)]
+        assert [event.parent_block_hash for event in events] == parents[:-1]
+        fields = ("block_hashes", "token_ids", "extra_keys")
+        return [[each for event in events for each in getattr(event, name)] for name in fields]
+
+    assert told("CPU") == told("GPU") and len(told("CPU")[1]) == 3 * CHUNK
+
+
+@pytest.mark.parametrize(
+    ("how", "why"),
+    [
+        ({"layers": [state, full]}, "its model has recurrent state"),
+        ({"backend": "ROCM_ATTN", "tp": 2}, "cannot be joined across TP ranks"),
+        ({"weights": ""}, "its weights have no fingerprint"),
+    ],
+)
+def test_a_server_that_cannot_use_the_store_says_so_once_and_hands_over(
+    engine, store, log, how, why
+):
+    prefill, tokens = engine(**how), new_tokens(200)
+    assert len({record for record in log.records if why in record.message}) == 1
+    assert engine(**how).decode(tokens, prefill.prefill(tokens)) == 1
+    assert not store.status()["store"]["matches"]
+
+
+@pytest.mark.parametrize("given", ["no port", ["a:1", 5], ["a:0"]])
+def test_a_wrong_address_is_refused_at_start_up(given):
+    with pytest.raises(kvlink.InvalidRequestError, match=r"store\b.*It takes"):
+        options.parse({"store": given})
