@@ -63,8 +63,8 @@ def full(tp, block, policy="FullAttention", name=None, params=(), heads=KV_HEADS
     return _planned(policy, name, shape | more | {"block_size": block}, **dict(params))
 
 
-def window(tp, block):
-    return full(tp, block, "SlidingWindow", params={"sliding_window": 40})
+def window(tp, block, tokens=40):
+    return full(tp, block, "SlidingWindow", params={"sliding_window": tokens})
 
 
 def chunked(tp, block):

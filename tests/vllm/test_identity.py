@@ -101,6 +101,17 @@ def test_a_lora_is_known_by_its_weights(engine, tmp_path):
     assert recomputes(prefill, decode, first, lora(3, 2.0)) == ["other_lora"]
 
 
+def test_a_lora_whose_files_change_matches_nothing_until_the_cache_is_cleared(engine, tmp_path):
+    prefill, decode = engine(), engine()
+    lora = {"lora_request": LoRARequest("one name", 1, str(tmp_path))}
+    for value, reasons in ((1.0, []), (2.0, ["other_lora"])):
+        save_file({"a": torch.full((4,), value)}, tmp_path / "adapter_model.safetensors")
+        assert recomputes(prefill, decode, lora, lora) == reasons
+    for side in (prefill, decode):
+        assert side.scheduler.reset_prefix_cache(reset_connector=True)
+    assert recomputes(prefill, decode, lora, lora) == []
+
+
 def test_fp8_scales_are_compared(engine):
     assert recomputes(engine([fp8]), engine([fp8], scale=0.5)) == ["other_scales"]
 

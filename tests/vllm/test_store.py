@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import time
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,6 +14,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 import kvlink
@@ -44,6 +47,7 @@ def computed(engine, tokens, **more):
 MLA = {"layers": [latent] * 4, "backend": "FLASHMLA"}
 CPU = {"backend": "CPU_ATTN", "layout": "LBHNC"}
 WINDOWS = {"layers": [window, window, full] * 2}
+WIDE = partial(window, tokens=80)
 MAPS = {
     "TP and PP": ({"tp": 2, "pp": 3}, {"tp": 4, "pp": 2}),
     "repeated heads": ({"tp": 8}, {"tp": 2}),
@@ -72,12 +76,39 @@ def test_another_engine_computes_only_the_tail(engine, case):
     second.assert_wrote_only_its_blocks()
 
 
-@pytest.mark.parametrize("layers", [[full] * 2, [window, full]], ids=["full", "a short window"])
+@pytest.mark.parametrize("layers", [[full] * 2, [WIDE, full]], ids=["full", "a window"])
 def test_the_next_turn_finds_the_last_answer_on_another_engine(engine, layers):
     first, second, prompt = engine(layers), engine(layers, tp=2), new_tokens(30)
     first.add(prompt, None, max_tokens=100)
     first.drain()
     assert computed(second, prompt + [7] * 100 + new_tokens(10)) == 140 - 2 * CHUNK
+
+
+def test_a_window_that_is_shorter_than_a_chunk_is_warned_of_and_saves_no_gap(engine, log):
+    first, second, prompt = engine([window, full]), engine([window, full]), new_tokens(70)
+    first.add(prompt, None, max_tokens=100)
+    first.drain()
+    assert "lower store_chunk_tokens" in log.text
+    assert computed(second, prompt + [7] * 100) == 170 - CHUNK
+
+
+def test_a_pause_that_keeps_its_requests_can_clear_the_cache(engine):
+    ours = engine([WIDE, full])
+    ours.add(new_tokens(100), None, max_tokens=100)
+    until(lambda: ours.step() or ours.computed > 110)
+    ours.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    until(lambda: ours.step() or not ours.scheduler.has_requests())
+    assert ours.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+
+
+@pytest.mark.parametrize("doubt", [{"origin": None}, {"updated": True}, {"weights": ""}], ids=str)
+def test_kv_from_a_prefill_whose_weights_are_unsure_is_never_saved(engine, store, doubt):
+    prefill, decode, tokens = engine(store=()), engine(), new_tokens(100)
+    params = prefill.prefill(tokens)
+    (params["kvlink"] if "origin" in doubt else params["kvlink"]["origin"]).update(doubt)
+    assert decode.decode(tokens, params) == 1
+    computed(decode, tokens)  # from its prefix cache
+    assert not store.status()["store"]["tags"]
 
 
 def test_prefill_loads_the_prefix_and_decode_saves_the_answer(engine):
@@ -119,25 +150,28 @@ def test_other_weights_scales_dtypes_and_salts_share_nothing(engine, tmp_path):
     assert computed(same, tokens) == 100 - CHUNK
 
 
-def lora(folder, value, **more):
+def lora(folder, value, id=1):
     folder.mkdir(exist_ok=True)
     save_file({"a": torch.full((4,), value)}, folder / "adapter_model.safetensors")
-    return {"lora_request": LoRARequest("one name", 1, str(folder), **more)}
+    return {"lora_request": LoRARequest("one name", id, str(folder))}
 
 
 def test_a_lora_is_known_by_its_content(engine, tmp_path):
     tokens = new_tokens(100)
     computed(engine(), tokens, **lora(tmp_path / "a", 1.0))
     assert computed(second := engine(), tokens) == 100
-    assert computed(second, tokens, **lora(tmp_path / "b", 2.0)) == 100
-    assert computed(second, tokens, **lora(tmp_path / "c", 1.0)) == 100 - CHUNK
+    assert computed(second, tokens, **lora(tmp_path / "b", 2.0, id=2)) == 100
+    assert computed(second, tokens, **lora(tmp_path / "c", 1.0, id=3)) == 100 - CHUNK
 
 
-def test_the_kv_of_a_lora_that_was_replaced_in_place_is_not_saved_as_the_new_ones(engine, tmp_path):
-    first, tokens = engine(), new_tokens(100)
-    computed(first, tokens, **lora(tmp_path, 1.0, load_inplace=True))
-    computed(first, tokens, **(new := lora(tmp_path, 2.0, load_inplace=True)))
-    assert computed(engine(), tokens, **new) == 100
+@pytest.mark.parametrize("folder", ["old", "new"], ids=["its files", "its path"])
+def test_a_lora_that_is_replaced_in_place_neither_loads_nor_saves(engine, store, tmp_path, folder):
+    first, tokens, old = engine(), new_tokens(100), lora(tmp_path / "old", 1.0)
+    computed(engine(), tokens, **old)
+    first.add(new_tokens(60), None, max_tokens=10, **old)
+    first.step()
+    assert computed(first, tokens, **lora(tmp_path / folder, 2.0)) == 100 + 9
+    assert store.status()["store"]["saved_chunks"] == 1
 
 
 def shared_tokens(engine, store, saved, asked):
@@ -162,9 +196,10 @@ def test_an_image_enters_the_name_where_it_starts(engine, store):
         request.mm_features = [SimpleNamespace(identifier=identifier, mm_position=place)]
         return request
 
-    assert shared_tokens(ours, store, seeing("a"), seeing("b")) == 2 * CHUNK
-    assert shared_tokens(ours, store, seeing("a"), seeing("a")) == 4 * CHUNK
-    assert ours.scheduler.connector._reuse._naming.name(seeing("renderer0-mm-7-image-0")) is None
+    assert shared_tokens(ours, store, seeing("a" * 64), seeing("b" * 64)) == 2 * CHUNK
+    assert shared_tokens(ours, store, seeing("a" * 64), seeing("a" * 64)) == 4 * CHUNK
+    for not_by_content in ("renderer0-mm-7-image-0", "a client's uuid"):
+        assert ours.scheduler.connector._reuse._naming.name(seeing(not_by_content)) is None
 
 
 @pytest.mark.parametrize(("differs", "shared"), [(0, 0), (CHUNK + 1, 0), (CHUNK + 2, CHUNK)])
@@ -187,6 +222,26 @@ def test_after_a_reset_an_engine_shares_no_kv_with_the_old_weights(engine):
     assert computed(old, after) == 100
     assert updated.scheduler.reset_prefix_cache()
     assert computed(updated, after) == 100 - CHUNK
+
+
+def test_after_a_reset_that_left_old_kv_in_the_cache_nothing_is_saved(engine, store):
+    ours, tokens = engine(), new_tokens(100)
+    computed(ours, tokens)
+    store.clear_store(all=True)
+    ours.add(new_tokens(10), None)
+    ours.step()
+    assert not ours.scheduler.reset_prefix_cache(reset_connector=True)
+    ours.drain()
+    computed(ours, tokens)
+    assert not store.status()["store"]["tags"]
+
+
+def test_rope_is_in_the_name_of_weights_that_the_option_names(engine, model, tmp_path):
+    config = shutil.copytree(model, tmp_path / "model") / "config.json"
+    config.write_text(config.read_text().replace("10000", "20000"))
+    computed(engine(weights="v2"), tokens := new_tokens(100))
+    assert computed(engine(weights="v2", model=str(config.parent)), tokens) == 100
+    assert computed(engine(weights="v2"), tokens) == 100 - CHUNK
 
 
 @pytest.mark.parametrize("layers", [[full] * 2, [window, full]], ids=["one group", "two"])

@@ -104,13 +104,15 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
             self._reuse = Reuse(config, self._kv_cache_manager, self._options, *known, self._stats)
 
     def on_new_request(self, request: Any) -> None:
+        if request.lora_request:  # so that we notice when it is replaced
+            self._server.loras.look(request.lora_request)
         params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
         if params.get("do_remote_prefill") and self._kv_transfer_config.is_kv_consumer:
             self._consumer.arrive(request, self._orders)
         elif params.get("do_remote_decode") and self._kv_transfer_config.is_kv_producer:
             self._producer.arrive(request)
         if self._reuse:
-            self._reuse.arrive(request, has_ticket=request.request_id in self._consumer)
+            self._reuse.arrive(request, self._consumer.ticket_of(request.request_id))
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
@@ -172,10 +174,13 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
         return self._producer.finish(request, block_ids, self._orders)
 
     def reset_cache(self) -> bool:
+        """vLLM calls it also when blocks were in use, and it could not clear its own cache."""
+        emptied = not self._kv_cache_manager.block_pool.get_usage()
+        self._server.reset(emptied=emptied)
         self._producer.reset(self._orders)
         self._consumer.reset(self._orders)
         if self._reuse:
-            self._reuse.reset()
+            self._reuse.reset(emptied=emptied)
         return True
 
     # In a worker

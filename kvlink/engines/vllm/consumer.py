@@ -31,9 +31,10 @@ class Consumer:
         self._owners: OrderedDict[str, str] = OrderedDict()
         self._followers: dict[str, str] = {}
 
-    def __contains__(self, id: str) -> bool:
-        """Whether the request is to get its KV from a prefill server."""
-        return id in self._claims or self._followers.get(id) in self._claims
+    def ticket_of(self, id: str) -> Ticket | None:
+        """By which the request is to get its KV, itself or through another that brought it."""
+        claim = self._claims.get(self._followers.get(id, id))
+        return claim.ticket if claim else None
 
     def arrive(self, request: Any, orders: Orders) -> None:
         id, recompute = request.request_id, self._stats.recompute

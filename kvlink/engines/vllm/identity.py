@@ -1,7 +1,6 @@
 """What KV depends on: the prompt, which a key names, and the server, which a ticket names."""
 
 import array
-import functools
 import hashlib
 import os
 import re
@@ -15,6 +14,7 @@ from vllm.platforms import current_platform
 from kvlink import address
 from kvlink.engines import weights
 from kvlink.engines.vllm import releases
+from kvlink.engines.vllm.loras import Loras
 from kvlink.engines.vllm.messages import Greeting, Names, Origin, Ticket
 from kvlink.wire.peer import TRACEPARENT
 
@@ -57,20 +57,24 @@ def names(vllm_config: Any) -> Names:
     return Names(vllm_config.model_config.served_model_name, vllm_config.cache_config.cache_dtype)
 
 
-def fingerprint(model: Any, load: Any) -> str:
-    """Of a checkpoint, with the flags that change the KV that it computes. Empty if unknown."""
-    if load.load_format == "dummy":
-        return ""
+def flags(model: Any) -> dict[str, Any]:
+    """Those that change the KV that a checkpoint computes, but for its quantization."""
     given, rope = model.hf_overrides, str(getattr(model.hf_text_config, "rope_parameters", ""))
-    settings = {
+    found = {
         "overrides": model.hf_config.to_diff_dict() if callable(given) else given,
         "config": model.hf_config_path and model.hf_config.to_diff_dict(),
-        "quantization": model.quantization,
         "no window": model.disable_sliding_window,
         "length": ("longrope" in rope or "dynamic" in rope) and model.max_model_len,
     }
-    used = {name: value for name, value in settings.items() if value}
-    return weights.of_model(model.model, used, model.revision, load.download_dir)
+    return {name: value for name, value in found.items() if value}
+
+
+def fingerprint(model: Any, load: Any) -> str:
+    """Of a checkpoint and its flags. Empty if unknown."""
+    if load.load_format == "dummy":
+        return ""
+    settings = flags(model) | {"quantization": model.quantization}
+    return weights.of_model(model.model, settings, model.revision, load.download_dir)
 
 
 class Server:
@@ -83,7 +87,9 @@ class Server:
         if found is None:
             found = fingerprint(model, vllm_config.load_config)
         named = named_weights is None and model.served_model_name != model.model
-        self.whole, self._network = Origin(*self.names, weights=found, named=named), _network()
+        updated = bool(vllm_config.weight_transfer_config)  # which needs no reset
+        self.whole = Origin(*self.names, weights=found, named=named, updated=updated)
+        self.loras, self._network = Loras(), _network()
 
     def greeted(self, workers: Sequence[Greeting]) -> None:
         self.peers = tuple(worker.address for worker in workers)
@@ -103,9 +109,19 @@ class Server:
     def origin(self, request: Any) -> Origin:
         if (lora := request.lora_request) is None:
             return self.whole
-        # An adapter that is replaced in place keeps its id, and is read again for each request.
-        read = weights.of_lora if lora.load_inplace else functools.partial(_lora, lora.lora_int_id)
-        return replace(self.whole, lora=read(lora.lora_path))
+        return replace(self.whole, lora=self.loras.look(lora))
+
+    def reset(self, *, emptied: bool) -> None:
+        """`emptied` is whether vLLM has cleared its prefix cache."""
+        self.whole = replace(self.whole, updated=True)
+        if emptied:
+            self.loras.reset()
+
+    def vouches(self, request: Any, ticket: Ticket) -> bool:
+        """Whether an accepted ticket's KV is known to come from our checkpoint."""
+        theirs = ticket.origin
+        known = theirs and theirs.weights and not theirs.updated
+        return bool(theirs and known and (theirs.lora or not request.lora_request))
 
     def objection(self, request: Any, ticket: Ticket) -> tuple[str, str] | None:
         """Why the ticket's KV is of no use here: a reason, and a sentence."""
@@ -136,11 +152,6 @@ class Server:
             theirs.model if same else model,
             theirs.kv_dtype if {theirs.kv_dtype, kv_dtype} <= FP8 else kv_dtype,
         )
-
-
-@functools.lru_cache(maxsize=4096)
-def _lora(id: int, path: str) -> str:
-    return weights.of_lora(path)
 
 
 def _network() -> str:

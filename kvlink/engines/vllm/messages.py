@@ -33,6 +33,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     network: _Name = ""  # whose loopback addresses the ticket names
     twin: bool = False
     named: bool = False  # its `model` was chosen, and is not just where the weights lie
+    updated: bool = False  # its weights may no longer be those of the fingerprint
 
 
 class Ticket(msgspec.Struct, frozen=True):

@@ -1,6 +1,8 @@
 """The names of KV in a store: a tag for the server, and a prefix for each request."""
 
 import copy
+import logging
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +13,10 @@ from kvlink.engines.vllm import identity
 from kvlink.engines.vllm.groups import Groups
 from kvlink.engines.vllm.messages import Label, Names
 from kvlink.types import MAX_EXTRAS, MAX_PREFIX_TOKENS
+
+log = logging.getLogger("vllm.kvlink")
+
+_HASHED = re.compile(r"[0-9a-f]{64}$")  # of media. Any other name is a client's, and may be reused
 
 
 def obstacle(
@@ -78,29 +84,40 @@ class Naming:
             whole.weights, str(model.dtype), kv_dtype, whole.scales,
             _draft(vllm_config, server), self._lookahead,
             media and (media.mm_processor_kwargs, media.video_pruning_rate),
+            server.given_weights and (model.hf_text_config.to_diff_dict().get("rope_parameters"),
+                                      identity.flags(model)),
             [label.page_tokens for label in labels],
         ))  # fmt: skip
         named = f"{whole.model} {digest}" if whole.named else digest
         self._shared = self._names = Names(named, kv_dtype)
-        self._loras: dict[tuple[str, str], str | None] = {}  # None: it was replaced in place
-        if vllm_config.weight_transfer_config:  # it may take new weights without a reset
-            self.reset()
+        self._saving = True
+        if whole.updated:
+            self.reset(emptied=True)
 
-    def reset(self) -> None:
+    def reset(self, *, emptied: bool) -> None:
         """vLLM does not say which weights come next, so from now on we share KV with nobody."""
         self._names = self._shared._replace(model=f"{self._shared.model}+{secrets.token_hex(8)}")
+        self._saving = emptied
+
+    def doubt(self) -> None:
+        """KV that may be from other weights is entering vLLM's prefix cache."""
+        if self._saving and self._names == self._shared:
+            self._saving = False
+            log.warning(
+                "kvlink saves nothing more in the store, since it has taken KV from a prefill "
+                "server whose weights it cannot check"
+            )
 
     def name(self, request: Any) -> Name | None:
         """None if its KV depends on something that has no name."""
         media, lookahead = request.mm_features, self._lookahead
         if not identity.can_hand_over(request) or request.resumable or len(media) > MAX_EXTRAS:
             return None
+        if not all(_HASHED.search(feature.identifier) for feature in media):
+            return None
         weights = self._server.origin(request).lora
-        if lora := request.lora_request:
-            if self._loras.setdefault(key := (lora.lora_name, lora.lora_path), weights) != weights:
-                self._loras[key] = None
-            if not weights:
-                return None
+        if (lora := request.lora_request) and not (weights and self._server.loras.is_sure(lora)):
+            return None
         extras: dict[int, str] = {}
         for feature in media:
             place = feature.mm_position
@@ -110,10 +127,6 @@ class Naming:
         return Name(request, self._names, self._labels, salt, extras, lookahead)
 
     def is_sure(self, name: Name) -> bool:
-        """Whether the request's KV is what its name says, and so may be saved.
-
-        After a LoRA is replaced in place, vLLM's own cache still has the old one's KV.
-        """
+        """Whether the request's KV is what its name says, and so may be saved."""
         lora = name.request.lora_request
-        replaced = lora and self._loras[lora.lora_name, lora.lora_path] is None
-        return name.names == self._names and not replaced
+        return self._saving and (lora is None or self._server.loras.is_sure(lora))

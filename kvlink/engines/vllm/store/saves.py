@@ -5,9 +5,10 @@ done, even if their request is preempted or finishes.
 """
 
 import itertools
+import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from vllm.distributed.kv_events import MEDIUM_CPU
@@ -19,6 +20,8 @@ from kvlink.engines.vllm.stats import Stats
 from kvlink.engines.vllm.store.naming import Name, Naming
 from kvlink.engines.vllm.store.stores import Stores
 
+log = logging.getLogger("vllm.kvlink")
+
 _SHARE_OF_POOL = 1 / 8  # once saves hold so much, no more are ordered
 
 
@@ -26,8 +29,6 @@ _SHARE_OF_POOL = 1 / 8  # once saves hold so much, no more are ordered
 class _Track:
     name: Name
     saved: int = 0  # tokens
-    due: int = 0  # nothing is to be done before it has so many
-    kept: dict[tuple[int, int], Any] = field(default_factory=dict)  # by group and place in a table
 
 
 @dataclass
@@ -44,10 +45,11 @@ class Saves:
         self, stores: Stores, naming: Naming, groups: Groups, kv_cache_manager: Any, workers: int,
         stats: Stats,
     ) -> None:  # fmt: skip
-        self._stores, self._naming, self._groups, self._stats = stores, naming, groups, stats
+        self._stores, self._naming, self._stats = stores, naming, stats
         self._manager, self._pool = kv_cache_manager, kv_cache_manager.block_pool
         self._workers, self._sizes = workers, groups.block_sizes
-        self._windowed = [group for group in range(len(self._sizes)) if groups.window(group)]
+        windows = [(groups.window(group) or math.inf) - n for group, n in enumerate(self._sizes)]
+        self._shortest_window = min(windows)
         self._tracks: dict[str, _Track] = {}
         self._running: dict[int, _Running] = {}
         self._numbers, self._held = itertools.count(), 0
@@ -59,61 +61,53 @@ class Saves:
     def arrive(self, name: Name) -> None:
         self._tracks[name.request.request_id] = _Track(name)
 
-    def step(self, scheduled: Mapping[str, int], preempted: Iterable[str], orders: Orders) -> None:
-        for id in self._tracks.keys() & preempted:
-            self._let_go(self._tracks[id])
+    def step(self, scheduled: Mapping[str, int], orders: Orders) -> None:
+        if not (stride := self._stride()):
+            return
         for id, count in scheduled.items():
             if track := self._tracks.get(id):
                 request = track.name.request
-                if (computed := request.num_computed_tokens + count) >= track.due:
-                    self._advance(track, min(computed, request.num_tokens), orders)
+                if (computed := request.num_computed_tokens + count) >= track.saved + stride:
+                    self._advance(track, min(computed, request.num_tokens), stride, orders)
 
     def finish(self, request: Any, orders: Orders) -> None:
-        if (track := self._tracks.pop(request.request_id, None)) is None:
-            return
-        if request.num_output_tokens and request.num_computed_tokens:  # no load is under way
+        track, stride = self._tracks.pop(request.request_id, None), self._stride()
+        if track and stride and request.num_output_tokens:  # so no load is under way
             computed = min(request.num_computed_tokens, request.num_tokens - 1)
-            if skipped := self._advance(track, computed, orders):
+            if skipped := self._advance(track, computed, stride, orders):
                 self._stats.record(unsaved_tokens=skipped)
-        self._let_go(track)
 
-    def _advance(self, track: _Track, computed: int, orders: Orders) -> int:
+    def _stride(self) -> int:
+        """Saves are of whole chunks and whole blocks. It is 0 while the store does not answer."""
+        stride = math.lcm(self._stores.chunk_tokens, *self._sizes)
+        if stride > self._shortest_window:
+            self._shortest_window = math.inf
+            log.warning(
+                "the model's attention window is too short for the store's chunks of %d tokens, "
+                "so most answers cannot be saved: lower store_chunk_tokens to half the window",
+                self._stores.chunk_tokens,
+            )
+        return stride
+
+    def _advance(self, track: _Track, computed: int, stride: int, orders: Orders) -> int:
         """Returns how many tokens have to wait, because the store is behind."""
-        name, chunk = track.name, self._stores.chunk_tokens
-        if not chunk or not self._naming.is_sure(name):
-            self._let_go(track)
-            return 0
+        name = track.name
         # A draft model writes its last few tokens again, once it knows those that follow.
         final = min(max(0, computed - 2 * name.lookahead), name.known_tokens)
-        stride = math.lcm(chunk, *self._sizes)
-        start, stop = (tokens - tokens % stride for tokens in (track.saved, final))
-        tables = self._manager.get_blocks(name.request.request_id).blocks
-        if stop > start:
-            room = self._held < _SHARE_OF_POOL * self._pool.num_gpu_blocks
-            if room:
-                self._order(track, tables, range(start, stop), stride, orders)
-                track.saved = stop
-            self._let_go(track)
-            if not room:
-                return stop - start
-        track.due = stop + stride
-        for group in self._windowed:  # whose blocks vLLM may free before their chunk is complete
-            size = self._sizes[group]
-            track.due = min(track.due, final - final % size + size)
-            for at in range(max(stop, start) // size, final // size):
-                if (group, at) not in track.kept and not (block := tables[group][at]).is_null:
-                    self._pool.touch([block])
-                    track.kept[group, at] = block
+        tokens = range(*(count - count % stride for count in (track.saved, final)))
+        if not tokens or not self._naming.is_sure(name):
+            return 0
+        if self._held >= _SHARE_OF_POOL * self._pool.num_gpu_blocks:
+            return len(tokens)
+        self._order(name, tokens, stride, orders)
+        track.saved = tokens.stop
         return 0
 
-    def _order(
-        self, track: _Track, tables: Sequence[Any], tokens: range, stride: int, orders: Orders
-    ) -> None:
-        name, spans, held = track.name, {}, []
+    def _order(self, name: Name, tokens: range, stride: int, orders: Orders) -> None:
+        tables, spans, held = self._manager.get_blocks(name.request.request_id).blocks, {}, []
         for group, size in enumerate(self._sizes):
-            places = range(tokens.start // size, tokens.stop // size)
-            blocks = [track.kept.get((group, at), tables[group][at]) for at in places]
-            # A hit gave a window only its end.
+            blocks = tables[group][tokens.start // size : tokens.stop // size]
+            # What lies before a window is gone.
             there = sum(1 for _ in itertools.takewhile(lambda b: not b.is_null, reversed(blocks)))
             if count := there * size // stride * stride:
                 held += (blocks := blocks[-count // size :])
@@ -123,10 +117,6 @@ class Saves:
         number, trace = next(self._numbers), identity.traceparent(name.request)
         self._running[number] = _Running(name.request, spans, held, self._workers)
         orders.save[number] = Save(name.prefixes(tokens.stop), spans, name.names, trace)
-
-    def _let_go(self, track: _Track) -> None:
-        self._pool.free_blocks(reversed(track.kept.values()))
-        track.kept, track.due = {}, 0
 
     def ended(self, reports: Iterable[tuple[int, bool]]) -> None:
         for number, succeeded in reports:
@@ -154,6 +144,4 @@ class Saves:
             del (each or [])[:first]
 
     def reset(self) -> None:
-        for track in self._tracks.values():
-            self._let_go(track)
         self._tracks.clear()

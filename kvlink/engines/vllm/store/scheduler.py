@@ -7,7 +7,7 @@ from typing import Any
 from kvlink.engines import workers
 from kvlink.engines.vllm import identity
 from kvlink.engines.vllm.groups import Groups
-from kvlink.engines.vllm.messages import Label, Orders, Report
+from kvlink.engines.vllm.messages import Label, Orders, Report, Ticket
 from kvlink.engines.vllm.options import Options
 from kvlink.engines.vllm.stats import Stats
 from kvlink.engines.vllm.store.loads import Loads
@@ -23,28 +23,31 @@ class Reuse:
         self, vllm_config: Any, kv_cache_manager: Any, options: Options, server: identity.Server,
         groups: Groups, labels: Sequence[Label], stats: Stats,
     ) -> None:  # fmt: skip
-        self._naming = Naming(vllm_config, server, labels)
+        self._server, self._naming = server, Naming(vllm_config, server, labels)
         self._stores = stores = Stores(options.stores, workers.load(log), options.lease_s, stats)
         self.loads = Loads(stores, groups, kv_cache_manager)
         self.saves = Saves(stores, self._naming, groups, kv_cache_manager, len(server.peers), stats)
 
-    def arrive(self, request: Any, *, has_ticket: bool) -> None:
+    def arrive(self, request: Any, ticket: Ticket | None) -> None:
         self._stores.probe()
+        if ticket and not self._server.vouches(request, ticket):
+            self._naming.doubt()
         if (name := self._naming.name(request)) is None:
             return
         self.saves.arrive(name)
-        if not has_ticket:
+        if ticket is None:
             self.loads.arrive(name)
 
     def step(self, scheduler_output: Any, orders: Orders) -> None:
         self._stores.poll()
-        preempted = scheduler_output.preempted_req_ids or ()
-        self.saves.step(scheduler_output.num_scheduled_tokens, preempted, orders)
+        self.saves.step(scheduler_output.num_scheduled_tokens, orders)
 
     def update(self, report: Report | None, received: Iterable[str]) -> None:
         if report:
             self.saves.ended(report.saved)
             self.loads.failed(report.unloaded)
+            if not all(succeeded for _, succeeded in report.saved):
+                self._stores.probe(first=True)
         for id in received:
             self.loads.loaded(id)
 
@@ -52,8 +55,8 @@ class Reuse:
         self.loads.finish(request.request_id, orders)
         self.saves.finish(request, orders)
 
-    def reset(self) -> None:
-        self._naming.reset()
+    def reset(self, *, emptied: bool) -> None:
+        self._naming.reset(emptied=emptied)
         self.loads.reset()
         self.saves.reset()
 

@@ -46,10 +46,10 @@ class Stores:
         self._pending: list[Lookup] = []
         self._probes = {each: self._ask([each], _NOTHING, 30 * TIMEOUT_S) for each in addresses}
 
-    def probe(self) -> None:
-        """See whether the stores that failed are back."""
+    def probe(self, *, first: bool = False) -> None:
+        """See whether the stores that failed are back, or whether the `first` is still there."""
         self.poll()
-        for address in self._errors:
+        for address in self._addresses[:1] if first else self._errors:
             if self._probes[address].match is not None:
                 self._probes[address] = self._ask([address], _NOTHING, TIMEOUT_S)
 
