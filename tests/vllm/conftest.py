@@ -35,6 +35,7 @@ def engine(model):
 def log(caplog):
     """vLLM's loggers do not reach the root, where pytest listens."""
     logger = logging.getLogger("vllm.kvlink")
+    caplog.set_level(logging.INFO, logger.name)
     logger.addHandler(caplog.handler)
     yield caplog
     logger.removeHandler(caplog.handler)

@@ -123,11 +123,13 @@ class Saves:
             save = self._running[number]
             save.workers, save.whole = save.workers - 1, save.whole and succeeded
             if not save.workers:
-                del self._running[number]
                 self._pool.free_blocks(reversed(save.blocks))
                 self._held -= len(save.blocks)
-                for group, span in save.spans.items() if save.whole else ():
-                    self._announce(save.request, group, span.tokens)
+        # In order, since a router drops a block whose parent it has not heard of.
+        for number in [*itertools.takewhile(lambda n: not self._running[n].workers, self._running)]:
+            save = self._running.pop(number)
+            for group, span in save.spans.items() if save.whole else ():
+                self._announce(save.request, group, span.tokens)
 
     def _announce(self, request: Any, group: int, tokens: range) -> None:
         """In a KV event. Routers know blocks by vLLM's own hashes, so vLLM builds it."""
