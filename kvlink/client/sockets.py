@@ -4,11 +4,13 @@ Any thread may `send`. The client's own thread does everything else.
 """
 
 import contextlib
+import errno
 import io
 import os
 import select
 import socket
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -30,10 +32,25 @@ class Received(NamedTuple):
 def connect_local(path: str) -> socket.socket | None:
     sock = descriptors.own(socket.socket, socket.AF_UNIX, socket.SOCK_SEQPACKET)
     sock.setblocking(False)
-    if sock.connect_ex(path) == 0:
+    if not (error := sock.connect_ex(path)):
         return sock
     sock.close()
+    if error == errno.EACCES:
+        named = path.removesuffix(control.LOCAL_SUFFIX)
+        raise AuthError(f"permission denied: {named} is private to the daemon's user or group")
     return None
+
+
+class _Open:
+    """Closes its descriptors when the last thread lets go of it.
+
+    If one were closed while a caller was about to write it, the bytes could go to whichever of the
+    program's files took its number.
+    """
+
+    def __init__(self) -> None:
+        self.closing = contextlib.ExitStack()
+        weakref.finalize(self, self.closing.close).atexit = False
 
 
 class ControlSocket:
@@ -42,7 +59,8 @@ class ControlSocket:
     def __init__(self, endpoint: str) -> None:
         self._endpoint = endpoint
         self._outbox: deque[list[bytes]] = deque()
-        self._bell = descriptors.eventfd()
+        self._open: _Open | None = _Open()
+        self._bell = self._open.closing.enter_context(descriptors.eventfd())
 
     def send(self, body: bytes) -> None:
         self._enqueue([body])
@@ -51,8 +69,9 @@ class ControlSocket:
         if len(self._outbox) >= _MAX_WAITING:
             raise BusyError("the daemon is not taking calls: its queue is full")
         self._outbox.append(parts)
-        with contextlib.suppress(ValueError):  # it has closed
+        if (kept := self._open) is not None:
             os.eventfd_write(self._bell.fileno(), 1)
+        del kept
 
     def receive(self, timeout_s: float) -> Iterator[Received]:
         """Send what is waiting, and give what comes. `ClosedError` if the daemon has gone."""
@@ -81,9 +100,11 @@ class ControlSocket:
         return packet, descriptors.own(io.FileIO, fds[0]) if fds else None
 
     def close(self) -> None:
-        self._bell.close()
-        if self.local is not None:
-            self.local.close()
+        kept, self._open = self._open, None
+        if kept is not None and self.local is not None:
+            with contextlib.suppress(OSError):  # so that the daemon hears of it now
+                self.local.shutdown(socket.SHUT_RDWR)
+            kept.closing.enter_context(self.local)
 
 
 class UnixSocket(ControlSocket):
@@ -96,7 +117,8 @@ class UnixSocket(ControlSocket):
         self.local, self._partial = local, bytearray()
 
     def send(self, body: bytes) -> None:
-        if len(body) <= PACKET_BYTES and not self._outbox:
+        kept = self._open
+        if kept is not None and len(body) <= PACKET_BYTES and not self._outbox:
             try:
                 self.local.send(WHOLE + body, _NOSIGNAL)
                 return

@@ -13,7 +13,7 @@ from kvlink.client.callbacks import pool
 from kvlink.client.connection import Connection
 from kvlink.client.handle import Handle
 from kvlink.client.sockets import ControlSocket, Received, UnixSocket, ZmqSocket, connect_local
-from kvlink.errors import AuthError, BusyError, ClosedError, InvalidRequestError, LinkError
+from kvlink.errors import BusyError, ClosedError, InvalidRequestError, LinkError
 from kvlink.runtime import descriptors
 from kvlink.runtime.channel import too_long
 from kvlink.runtime.workers import this_thread
@@ -44,7 +44,6 @@ class Standalone(Connection):
         path = self._endpoint.removeprefix("ipc://")
         beside = path + control.LOCAL_SUFFIX
         while path != self._endpoint:
-            _require_permission(path)
             if local := connect_local(beside):
                 self._socket = UnixSocket(self._endpoint, stack.enter_context(local))
                 stack.callback(self._socket.close)
@@ -167,13 +166,3 @@ def _bulk(call: control.Call[Any]) -> int:
         return sum(map(len, call.keys or ()))
     lists = (getattr(call, name, ()) for name in ("regions", "sources", "targets"))
     return sum(len(region.table or b"") for regions in lists for region in regions)
-
-
-def _require_permission(path: str) -> None:
-    try:
-        os.stat(path)
-        allowed = os.access(path, os.W_OK, effective_ids=True)
-    except OSError as error:
-        allowed = not isinstance(error, PermissionError)
-    if not allowed:
-        raise AuthError(f"permission denied: {path} is private to the daemon's user or group")

@@ -65,11 +65,11 @@ class Fleet:
 
     def _fork(self, name, work):
         gc.freeze()  # or a collection in the child would copy every page
-        if pid := os.fork():
-            return pid
+        with self._log(name) as log:
+            if pid := os.fork():
+                return pid
+            os.dup2(log.fileno(), 2)
         try:
-            with self._log(name) as log:
-                os.dup2(log.fileno(), 2)
             work()
         except BaseException:
             traceback.print_exc()
