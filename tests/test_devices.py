@@ -34,7 +34,7 @@ def test_the_device_paths_hold_in_the_engines_process_on_a_gpu():
 @pytest.mark.timeout(2400)
 @pytest.mark.parametrize("device", ["cuda", "npu"])
 def test_the_transport_contract_holds_in_both_modes(device):
-    suites = ("on_device", "test_contract.py", "test_interruptions.py")
+    suites = ("on_device", "test_contract.py", "test_interruptions.py", "test_store.py")
     run_on(device, *(f"tests/transport/{suite}" for suite in suites))
 
 

@@ -17,6 +17,7 @@ SUITES = [
     "tests/fabrics/on_fabric",
     "tests/transport/test_contract.py",
     "tests/transport/test_interruptions.py",
+    "tests/transport/test_store.py",
     "tests/resharding",
     "tests/faults",
 ]
@@ -25,7 +26,7 @@ SUITES = [
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("name", FABRICS)
-def test_the_contract_resharding_and_fault_tests_pass_over(name):
+def test_the_contract_store_resharding_and_fault_tests_pass_over(name):
     if not any(map(importlib.util.find_spec, MODULES[name])) and "CI" not in os.environ:
         pytest.skip(f"needs the {name} extra")
     alone = ["unshare", "-rn" if os.getuid() else "-n", "sh", "-c", 'ip link set lo up; exec "$@"']

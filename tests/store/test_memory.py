@@ -2,7 +2,6 @@
 
 import random
 
-import numpy as np
 import pytest
 import torch
 
@@ -17,6 +16,7 @@ from tests.support.store import (
     load,
     matched,
     prefix,
+    ranks,
     save,
     settings,
     state,
@@ -76,13 +76,6 @@ def test_the_name_covers_tokens_tag_salt_and_extras(fleet, node, src):
         assert matched(node, store, kvlink.Prefix(tokens, **name | changes)) == chunks
     tokens[CHUNK] += 1
     assert matched(node, store, kvlink.Prefix(torch.tensor(tokens), **name)) == 1
-
-
-def ranks(node, make, tp, pp, **spec):
-    for tp_rank, pp_rank in np.ndindex(tp, pp):
-        layers = range(pp_rank * 4 // pp, (pp_rank + 1) * 4 // pp)
-        shard = kvlink.Shard(4, 4, tp_rank, tp, pp_rank, pp, layers)
-        yield make(node, SPEC.but(shard=shard, layers=len(layers), heads=max(1, 4 // tp), **spec))
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -1,5 +1,8 @@
 """Prompts of whole chunks, and what tests do with them. The caches are those of `kv`."""
 
+import functools
+import itertools
+
 import kvlink
 from tests.support import kv
 from tests.support.nodes import WAIT_S, until
@@ -44,6 +47,31 @@ def load(node, store, src, dst, what):
         dst.receives(src, blocks(src, match.tokens), into, match.tokens)
         dst.verify()
     return match.tokens / CHUNK
+
+
+def ranks(node, make, tp, pp, **spec):
+    for tp_rank, pp_rank in itertools.product(range(tp), range(pp)):
+        layers = range(pp_rank * 4 // pp, (pp_rank + 1) * 4 // pp)
+        shard = kvlink.Shard(4, 4, tp_rank, tp, pp_rank, pp, layers)
+        yield make(node, SPEC.but(shard=shard, layers=len(layers), heads=max(1, 4 // tp), **spec))
+
+
+def reshard(node, store, device, transport):
+    """Two ranks save, and other ranks with other blocks load. Gives the paths of each way."""
+    link, what = node.link(store.address, transport=transport), prefix(1, 3)
+    make = functools.partial(kv.place, device=device)
+    savers = [src.fill(7) for src in ranks(node, make, 2, 1, dim=256, blocks=8)]
+    table, into, saved, loaded = [7, 2, 5, 0, 3, 6], [4, 1, 3, 0], set(), set()
+    for src in savers:
+        saved.update(node.save(link, what, src.region(table)).result(3 * WAIT_S).paths)
+    match = node.match(link, prefix(1, 4), ttl_s=9 * WAIT_S, timeout_s=3 * WAIT_S).result()
+    assert match.tokens == len(what)
+    for dst in ranks(node, make, 1, 2, dim=256, blocks=6, block_size=13):
+        pulled = node.pull(link, match.key, dst.poison().region(into, len(what))).result(3 * WAIT_S)
+        loaded.update(pulled.paths)
+        assert pulled.nbytes == sum(dst.receives(src, table, into, len(what)) for src in savers)
+        dst.verify()
+    return saved, loaded
 
 
 def state(store):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from standin import rules
 
-from tests.support import kv, mooncake
+from tests.support import kv, mooncake, store
 from tests.support.kv import KV, LARGE, Spec
 from tests.support.nodes import Pair
 
@@ -79,3 +79,9 @@ def test_host_and_device_meet_over_a_fabric(seen, ends, verb):
     host, device = kv.source(ends.p, LARGE), ends.poisoned(LARGE)
     reads_of(seen, ends, verb, host, [9, 3, 5], device, [0, 8, 2])
     reads_of(seen, ends.reversed(), verb, device, [0, 8, 2], host, [1, 2, 7])
+
+
+def test_a_device_saves_to_a_store_and_loads_over_a_fabric(seen, node, kind):
+    engine = node(fabrics="mooncake", devices=f"{kind}:1")
+    keeper = node(fabrics="mooncake", devices=f"{kind}:1", **store.settings())
+    assert store.reshard(engine, keeper, f"{kind}:1", "mooncake") == ({"mooncake"}, {"mooncake"})
