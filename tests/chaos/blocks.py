@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 LAYERS, BLOCKS, BLOCK_SIZE, DIM = 2, 1024, 16, 16
-POISON = -1
+POISON, TAG = -1, "chaos"
 _PLACES = np.arange(64 * 2 * BLOCK_SIZE * DIM).reshape(64, 2, BLOCK_SIZE, DIM)
 
 
@@ -13,8 +13,9 @@ def blocks_for(tokens):
 
 
 def content(request, layer, tokens):
+    """`request` is one number, or one for each block."""
     count = blocks_for(tokens)
-    values = _PLACES[:count] + (request << 24 | layer << 20)
+    values = _PLACES[:count] + (np.reshape(request, (-1, 1, 1, 1))[:count] << 24 | layer << 20)
     values[-1, :, tokens - (count - 1) * BLOCK_SIZE :] = POISON
     return values
 
@@ -22,7 +23,7 @@ def content(request, layer, tokens):
 class Pool:
     def __init__(self, node, rng, violation):
         shape = (BLOCKS, 2, BLOCK_SIZE, DIM)
-        self.cache = node.allocate(LAYERS, shape, torch.int64, axes="block kv token dim")
+        self.cache = node.allocate(LAYERS, shape, torch.int64, axes="block kv token dim", tag=TAG)
         self.layers = [tensor.numpy() for tensor in self.cache.tensors]
         self.free, self._violation = rng.sample(range(BLOCKS), BLOCKS), violation
         self.poison(self.free)

@@ -14,7 +14,7 @@ import threading
 import time
 
 import kvlink
-from tests.chaos import habits, network
+from tests.chaos import habits, network, prompts
 from tests.chaos.blocks import BLOCK_SIZE, BLOCKS, Pool
 
 CLIENTS = [host + letter for host in network.HOSTS for letter in "ab"]
@@ -24,6 +24,7 @@ STUCK_S = 20.0  # well past the timeout and the longest fault
 WATCH_S = 3.0  # how long a failed transfer's blocks are watched for late writes
 REVIEW_S = 0.2
 WINDOW = 3  # requests under way between two clients
+STORE_PAUSE_S = 0.03  # between a client's uses of a store
 
 _EXCUSED = (
     kvlink.LinkError,
@@ -36,6 +37,7 @@ _EXCUSED_FOR = {
     kvlink.BusyError: "draining|max_queued_transfers",  # on SIGTERM, and in a burst
     kvlink.CapacityError: "open files",
 }
+_MISSES = {error.__name__ for error in (*_EXCUSED, *_EXCUSED_FOR)}
 
 
 def _inbox(name):
@@ -46,9 +48,10 @@ def _inbox(name):
 class Job:
     kind: str
     peer: str
-    request: int
+    request: int | list[int]
     tokens: int
     blocks: list[int]
+    store: str = ""  # of a load
     age_s: float = 0.0  # counted in reviews, so time without a core is left out
 
     def __str__(self):
@@ -119,6 +122,8 @@ class Engine:
                     self._handle(self.events.get(timeout=0.05))
                 if self.name[0] == "p" and self.phase[0] % 2 and not self.closed:
                     self._offer()
+                if self.phase[0] % 2 and not self.closed:
+                    self._use_a_store()
                 if self.habits and len(self.linked) == 2 and not self.closed:
                     self._indulge()
                 if time.monotonic() > due:
@@ -185,6 +190,34 @@ class Engine:
             handle = self.node.expect(key, region, timeout_s=TIMEOUT_S)
         self._track(handle, Job(kind, peer, request, tokens, blocks))
 
+    def _use_a_store(self):
+        """One save, or one match and its pull, at a time."""
+        stores = [network.address(host) for host in prompts.STORES if host in self.linked]
+        if not stores or self.load["store"] or time.monotonic() < self.not_before["store"]:
+            return
+        self.not_before["store"] = time.monotonic() + STORE_PAUSE_S
+        self.rng.shuffle(stores)
+        prefix, numbers = prompts.draw(self.rng)
+        job = Job("match", "store", numbers, len(prefix), [])
+        if self.rng.random() < 0.6:
+            ttl_s = self.rng.uniform(0.001, 0.05) if self.rng.random() < 0.05 else TIMEOUT_S
+            self._track(self.node.match(stores, prefix, ttl_s=ttl_s), job)
+        elif blocks := self.pool.take(job.tokens):
+            self.pool.fill(blocks, numbers, job.tokens)
+            region = self.pool.cache.region(blocks, job.tokens)
+            handle = self.node.save(stores[0], prefix, region, timeout_s=TIMEOUT_S)
+            self._track(handle, dataclasses.replace(job, kind="save", blocks=blocks))
+
+    def _load(self, job, match):
+        if match.tokens > job.tokens or not _MISSES.issuperset(match.errors.values()):
+            self.violation("wrong match", f"{job}: {match}")
+        elif not match.tokens:
+            self.counts["store/misses"] += 1
+        elif not self.closed and (blocks := self.pool.take(match.tokens)):
+            region = self.pool.cache.region(blocks, match.tokens)
+            handle = self.node.pull(match.peer, match.key, region, timeout_s=TIMEOUT_S)
+            self._track(handle, Job("load", "store", job.request, match.tokens, blocks, match.peer))
+
     def _track(self, handle, job):
         self.jobs[handle] = job
         self.load[job.peer] += 1
@@ -197,23 +230,32 @@ class Engine:
         job = self.jobs.pop(handle)
         self.load[job.peer] -= 1
         self.counts["handles"] += 1
-        result, receiving = None, job.kind in ("pull", "expect")
+        result, receiving = None, job.kind in ("pull", "expect", "load")
         try:
             result = handle.result(0)
         except kvlink.KVLinkError as error:
             self.excuse(error, job)
-            self.counts[f"errors/{type(error).__name__}"] += 1
+            group = "store_errors" if job.peer == "store" else "errors"
+            self.counts[f"{group}/{type(error).__name__}"] += 1
             if isinstance(error, kvlink.LinkError):
                 self.not_before[job.peer] = time.monotonic() + 0.2
             if isinstance(error, kvlink.ClosedError):
                 self._require_gone(f"{job}: {error!r}")
                 if job.kind == "publish":
                     return  # a lease may outlive its client, so its blocks are left alone
+        if job.kind == "match":
+            if result is not None:
+                self._load(job, result)
+            return
         if result or not receiving:
             self.pool.compare(job.blocks, job.request, job.tokens, job)
         self.pool.poison(job.blocks)
-        if receiving and result:
-            size = "small" if result.nbytes <= SMALL_BYTES else "large"
+        size = "small" if result and receiving and result.nbytes <= SMALL_BYTES else "large"
+        if result and job.kind == "save":
+            self.counts["store/saves"] += bool(result.nbytes)
+        elif result and job.kind == "load":
+            self.counts.update([f"hits/{job.store}", f"hit_kinds/{result.transport} {size}"])
+        elif receiving and result:
             self.counts[f"kinds/{job.kind} {result.transport} {size}"] += 1
             self.counts[f"pairs/{job.kind} {job.peer[:2]} {self.host}"] += 1
             self.counts.update(f"paths/{path}" for path in result.paths)

@@ -15,7 +15,7 @@ import traceback
 from pathlib import Path
 
 import kvlink
-from tests.chaos import habits, network
+from tests.chaos import habits, network, prompts
 from tests.chaos.engine import SMALL_BYTES, Engine
 
 PEER_TIMEOUT_S = 1.0
@@ -50,6 +50,7 @@ class Fleet:
             "max_queued_transfers": habits.QUEUED,
             "drain_grace_s": 0.3,
             "peer_timeout_s": PEER_TIMEOUT_S,
+            **prompts.settings(host),
         }
         env = {key: value for key, value in os.environ.items() if not key.startswith("KVLINK_")}
         env |= {f"KVLINK_{key.upper()}": str(value) for key, value in settings.items()}
@@ -140,6 +141,11 @@ class Fleet:
         """The shared segments that it keeps alive, by inode."""
         lines = Path(f"/proc/{self.pids[name]}/maps").read_text().splitlines()
         return {line.split()[4] for line in lines if "/memfd:" in line}
+
+    def store_segments(self, host):
+        """Those that it has open for writing, which a peer's mapping is not, by inode."""
+        lines = Path(f"/proc/{self.pids[host]}/maps").read_text().splitlines()
+        return {line.split()[4] for line in lines if re.search("rw-s.*/memfd:kvlink-store", line)}
 
     def close(self):
         for name in self.pids:

@@ -6,7 +6,8 @@ import sys
 import time
 
 from kvlink.runtime.workers import IDLE_S
-from tests.chaos import faults, network
+from kvlink.store.index import COUNTS
+from tests.chaos import faults, network, prompts
 from tests.chaos.engine import CLIENTS, STUCK_S
 from tests.chaos.fleet import Fleet
 
@@ -25,6 +26,7 @@ class Run:
         self.fleet, self.active = Fleet(seed, sabotage), {}
         self.counts, self.usage, self.started = self.fleet.counts, {}, time.monotonic()
         self.stepped, self.running_s, self.longest_stall_s = self.started, 0.0, 0.0
+        self.stores = {}  # their counts, each since its last start
 
     def perform(self):
         fleet = self.fleet
@@ -49,6 +51,7 @@ class Run:
         for name, count in sorted(self.counts.items()):
             group, _, item = name.rpartition("/")
             (report.setdefault(group, {}) if group else report)[item] = count
+        report["stores"] = self.stores
         return report | self.usage | {"violations": [*fleet.violations[:20], *fleet.tracebacks()]}
 
     def _milestone(self, text):
@@ -93,11 +96,13 @@ class Run:
         self.fleet.phase[0] += self.fleet.phase[0] % 2 != wanted
 
     def _exercise(self):
-        """With no fault under way, every pair must pull and push."""
+        """With no fault under way, every pair must pull and push, and every store give hits."""
         self._traffic(True)
         ways = [f"pairs/{kind} {p} {d}" for kind in ("pull", "expect") for p, d in network.PAIRS]
         goals = {way: self.counts[way] + 30 for way in ways}
-        self._until(lambda: [f"no progress: {w}" for w in ways if self.counts[w] < goals[w]])
+        for way in (f"hits/{network.address(host)}" for host in prompts.STORES):
+            goals[way] = self.counts[way] + 10
+        self._until(lambda: [f"no progress: {w}" for w in goals if self.counts[w] < goals[w]])
 
     def _storm(self):
         """Faults are spread over the transfers, so a slow machine runs the same mix."""
@@ -139,6 +144,10 @@ class Run:
             if not (statuses := self.fleet.statuses()):
                 return ["no rest: a daemon gives no status"]
             usage.update(self._measure(statuses))
+            self.stores = {
+                host: {name: statuses[host]["store"][name] for name in COUNTS}
+                for host in prompts.STORES
+            }
             return [*self._held(statuses), *self._grown(baseline or {}, usage)]
 
         self._until(complaints, STUCK_S)
@@ -162,6 +171,10 @@ class Run:
 
     def _held(self, statuses):
         live = set().union(*map(self.fleet.mapped, CLIENTS))
+        for host in prompts.STORES:
+            if len(segments := self.fleet.store_segments(host)) != 1:
+                yield f"leak: {host} has {len(segments)} stores"
+            live |= segments
         for name in CLIENTS:
             if (count := len(self.fleet.mapped(name))) != 1:
                 yield f"leak: {name} maps {count} caches"

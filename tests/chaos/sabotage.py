@@ -8,6 +8,7 @@ from kvlink.cache.keys import Keys
 from kvlink.cache.manager import CacheManager
 from kvlink.daemon.session import Session
 from kvlink.errors import CancelledError
+from kvlink.store.folder import Folder
 from kvlink.types import TransferResult
 
 
@@ -40,6 +41,11 @@ def early_failure():
     _wrap(Session, "handle", start)
 
 
+def unread_chunk():
+    """A chunk that is on disk is served from its new slot, which still holds another."""
+    _wrap(Folder, "read", lambda *_: None)
+
+
 def lost_answer():
     """One success in a hundred is never reported."""
     successes = itertools.count(1)
@@ -63,7 +69,14 @@ def kept_descriptor():
 
 BUGS = {
     bug.__name__.replace("_", "-"): bug
-    for bug in (early_release, early_failure, lost_answer, kept_cache, kept_descriptor)
+    for bug in (
+        early_release,
+        early_failure,
+        unread_chunk,
+        lost_answer,
+        kept_cache,
+        kept_descriptor,
+    )
 }
 
 if __name__ == "__main__":
