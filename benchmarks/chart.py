@@ -29,6 +29,7 @@ def bars(rows, way):
     ours = [(f"kvlink {mode}", by_name.get(f"kvlink-{mode}-{way}-pull")) for mode in MODES]
     # On one host a peer may use TCP too, if that is its fastest.
     allowed = [row for row in rows if way == "local" or "local" not in row["contender"]]
+    allowed = [row for row in allowed if not row["contender"].endswith("-hit")]  # those are stores
     peers = []
     for key, label in FAMILIES.items():
         members = [row for row in allowed if family(row["contender"]) == key]

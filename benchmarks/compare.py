@@ -31,10 +31,11 @@ CONTENDERS = limits.CONTENDERS | peers.TCP | peers.LOCAL | ours.CONTENDERS | sto
 RIVALS = {"tcp": peers.TCP, "local": peers.TCP | peers.LOCAL}
 # On `small` it is to take at most this many times as long as bare sockets.
 SMALL = {"kvlink-embedded-tcp-pull": 2, "kvlink-standalone-local-pull": 3}
-# A hit in the store is to have 0.8 of the speed of bare sockets, or 0.7 of a plain copy's.
+# A hit over TCP is to have 0.8 of the speed of bare sockets, and twice that of Mooncake Store at
+# its fastest. On one host it is to have 0.7 of a plain copy's.
 HITS = {
-    "kvlink-store-tcp-hit": (["limit-tcp"], 1.25),
-    "kvlink-store-local-hit": (["limit-copy"], 1.43),
+    "kvlink-store-tcp-hit": [(["limit-tcp"], 1.25), (stores.MOONCAKE, 0.5)],
+    "kvlink-store-local-hit": [(["limit-copy"], 1.43)],
 }
 
 processes = multiprocessing.get_context("forkserver")
@@ -113,21 +114,25 @@ def compare(workload, names, rounds):
         yield row | {"ms": round(later * 1e3, 3), "GB/s": speed, "first_ms": round(first * 1e3, 3)}
 
 
+def targets(workload, name):
+    """Each is some rivals, and the most that `name` may take of the fastest one's time."""
+    if workload == "small":
+        return [(["limit-tcp"], SMALL[name])] if name in SMALL else []
+    if name in ours.CONTENDERS:
+        return [(RIVALS[name.split("-")[2]], 1)]
+    return HITS.get(name, [])
+
+
 def verdicts(rows):
     ms = {(row["workload"], row["contender"]): row["ms"] for row in rows if "ms" in row}
     for (workload, name), ours_ms in ms.items():
-        if workload == "small":
-            rivals, most = ["limit-tcp"] * (name in SMALL), SMALL.get(name)
-        elif name in HITS:
-            rivals, most = HITS[name]
-        else:
-            rivals, most = RIVALS[name.split("-")[2]] if name.startswith("kvlink-") else (), 1
-        if timed := [(ms[workload, rival], rival) for rival in rivals if (workload, rival) in ms]:
-            best_ms, rival = min(timed)
-            ratio = ours_ms / best_ms
-            yield workload, name, f"{ratio:.2f}x the time of {rival}", most, ratio <= most
-        elif rivals:
-            print(f"unchecked {workload}, {name}: no rival was timed")
+        for rivals, most in targets(workload, name):
+            if timed := [(ms[workload, each], each) for each in rivals if (workload, each) in ms]:
+                best_ms, rival = min(timed)
+                ratio = ours_ms / best_ms
+                yield workload, name, f"{ratio:.2f}x the time of {rival}", most, ratio <= most
+            else:
+                print(f"unchecked {workload}, {name}: none of {', '.join(rivals)} was timed")
 
 
 def main():

@@ -21,6 +21,11 @@ def _die_with_parent():
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
+def spawn(*command, **options):
+    """A server that ends with this process."""
+    return subprocess.Popen(list(map(str, command)), preexec_fn=_die_with_parent, **options)
+
+
 def node_in(mode, listen="127.0.0.1:0", **settings):
     """A client. A standalone one has its daemon's `pid`, and ends the daemon when it closes."""
     if mode == "embedded":
@@ -28,13 +33,8 @@ def node_in(mode, listen="127.0.0.1:0", **settings):
     control = f"ipc://{tempfile.mkdtemp(dir=_folder.name)}/control"
     env = os.environ | {f"KVLINK_{name.upper()}": str(value) for name, value in settings.items()}
     command = [sys.executable, "-m", "kvlink", "serve", "--control", control]
-    daemon = subprocess.Popen(
-        [*command, "--listen", listen],
-        env=env,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        preexec_fn=_die_with_parent,
-    )
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    daemon = spawn(*command, "--listen", listen, env=env, **quiet)
     node = kvlink.connect(control, timeout_s=60)
     detach = node.close
 
