@@ -23,6 +23,9 @@ from kvlink.wire.peer import Layout
 _MOST_GRANULES = 1 << 21
 _MAX_VIEWS = 1024
 _FREE, _INNER, _FIRST = 0, 1, 2  # of a granule
+# Slots start this far into the segment. On AMD's Zen, memcpy has half its speed if the target is 1
+# to 31 bytes further into its page than the source, and what malloc maps starts 16 bytes in.
+_LEAD_BYTES = 128
 
 
 class Paths(Protocol):
@@ -35,8 +38,8 @@ class MemoryTier:
     def __init__(self, nbytes: int, paths: Paths) -> None:
         self.nbytes, self.used_bytes, self._paths = nbytes, 0, paths
         self.granule = max(64, 1 << (nbytes // _MOST_GRANULES).bit_length())
-        self._segment = Segment("kvlink-store", nbytes)
-        self._bytes = self._segment.mapped.array()
+        self._segment = Segment("kvlink-store", _LEAD_BYTES + nbytes)
+        self._bytes = self._segment.mapped.array()[_LEAD_BYTES:]
         self._granules = bytearray(nbytes // self.granule)
         self._owners: list[Chunk | None] = [None] * len(self._granules)  # at their first granule
         self._lowest_free = 0
@@ -53,7 +56,7 @@ class MemoryTier:
                 if len(self._views) >= _MAX_VIEWS:
                     raise BusyError(f"the store has seen {_MAX_VIEWS} shapes of rank: restart it")
                 layout, offsets = geometry.placed(self.nbytes, rank)
-                self._paths.prepare(memory := self._segment.memory(offsets))
+                self._paths.prepare(memory := self._segment.memory(_LEAD_BYTES + offsets))
                 self._views[name] = layout, memory
             return self._views[name]
 
