@@ -201,7 +201,7 @@ class Engine:
         job = Job("match", "store", numbers, len(prefix), [])
         if self.rng.random() < 0.6:
             ttl_s = self.rng.uniform(0.001, 0.05) if self.rng.random() < 0.05 else TIMEOUT_S
-            self._track(self.node.match(stores, prefix, ttl_s=ttl_s), job)
+            self._track(self.node.match(stores, prefix, ttl_s=ttl_s, timeout_s=TIMEOUT_S), job)
         elif blocks := self.pool.take(job.tokens):
             self.pool.fill(blocks, numbers, job.tokens)
             region = self.pool.cache.region(blocks, job.tokens)

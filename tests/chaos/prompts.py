@@ -11,9 +11,9 @@ CHUNK_TOKENS = 2 * BLOCK_SIZE  # 16 KiB
 
 
 def settings(host):
-    """Of the 252 chunks that prompts have, memory holds 32 and the disk about 100."""
+    """Of the 252 chunks that prompts have, memory holds 32 and the disk 50."""
     store = {"store_bytes": "512KiB", "store_chunk_tokens": CHUNK_TOKENS}
-    disk = {"store_path": f"{network.FOLDER}/{host}.store", "store_disk_bytes": "2MiB"}
+    disk = {"store_path": f"{network.FOLDER}/{host}.store", "store_disk_bytes": "1MiB"}
     return store | disk if host in STORES else {}
 
 
