@@ -6,6 +6,7 @@ Prints a line of JSON for each figure, and exits non-zero if one misses its targ
 times hits from memory. Files go under TMPDIR, which should be a real disk.
 """
 
+import mmap
 import os
 import statistics
 import tempfile
@@ -91,7 +92,8 @@ def forget_pages(paths):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def read_all(paths, into):
+def read_all(paths):
+    into = mmap.mmap(-1, 8 << 20, mmap.MAP_PRIVATE)  # a bytearray's alignment can slow the copy
     for path in paths:
         with path.open("rb", buffering=0) as file:
             while file.readinto(into):
@@ -118,7 +120,7 @@ def disk():
                 with node_in("standalone", **on) as store:
                     link = node.link(store.address)
                     forget_pages(files)
-                    plain_s = seconds(lambda: read_all(files, bytearray(8 << 20)))  # noqa: B023
+                    plain_s = seconds(lambda: read_all(files))  # noqa: B023
                     forget_pages(files)
                     start = time.perf_counter()
                     match = node.match(link, what, timeout_s=30).result()
