@@ -1,6 +1,8 @@
-"""A standalone daemon may exit at any point of a client's call, or of its connecting."""
+"""A standalone daemon may be out of reach, or exit at any point of a connect or a call."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,3 +44,17 @@ def test_a_socket_that_goes_as_we_connect_is_no_denied_permission(fleet, monkeyp
     monkeypatch.setattr(os, "stat", then_it_goes)
     with pytest.raises(kvlink.LinkError, match="no daemon answered"):
         kvlink.connect(served.control, timeout_s=0.2)
+
+
+def test_a_socket_that_we_may_not_use_is_refused_at_once(fleet):
+    served = fleet.serve()
+    for path in Path(served.control.removeprefix("ipc://")).parent.iterdir():
+        path.chmod(0)
+    code = """
+import os, sys, kvlink, kvlink.client.standalone
+if os.geteuid() == 0:
+    os.seteuid(65534)
+kvlink.connect(sys.argv[1], timeout_s=60)
+"""
+    done = subprocess.run([sys.executable, "-c", code, served.control], capture_output=True)
+    assert b"AuthError: permission denied" in done.stderr
