@@ -44,8 +44,8 @@ def pytest_ignore_collect(collection_path, config):
     """tests/test_devices.py runs this folder in a process that has a device."""
     if collection_path.name == "on_device" and config.getoption("--device") == "cpu":
         return True
-    if collection_path.name == "vllm":
-        return True  # tests/vllm/run runs it, in an environment of its own
+    if collection_path.name in ("vllm", "sglang"):
+        return True  # each has a script `run`, and an environment of its own
     if collection_path.name == "on_fabric" and not config.getoption("--fabric"):
         return True  # tests/fabrics/test_suites.py runs it, in a network namespace
     return None

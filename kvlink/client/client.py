@@ -275,16 +275,21 @@ class Client:
         meta: bytes = b"",
         ready: DeviceEvent | None = None,
         layered: bool = False,
+        part_of: str | None = None,
         traceparent: str | None = None,
     ) -> Transfer:
-        """Send each peer its share of `region`. It succeeds when they say that it has landed."""
+        """Send each peer its share of `region`. It succeeds when they say that it has landed.
+
+        While this daemon has the key `part_of`, a pause or a drain does not refuse the push.
+        """
         refs, timeout_s = arguments.peers(peers), arguments.seconds("timeout_s", timeout_s)
         sources, meta = arguments.regions(region), arguments.data("meta", meta)
         targets = arguments.regions(to, len(sources))
         trace = arguments.traceparent(traceparent)
+        whole = None if part_of is None else arguments.text("part_of", part_of)
         push = self._transfer(sources, ready=ready, layered=layered)
         return push._start(
-            control.Push(refs, sources, targets, timeout_s, meta, push._gated, trace)
+            control.Push(refs, sources, targets, timeout_s, meta, push._gated, trace, whole)
         )
 
     def expect(

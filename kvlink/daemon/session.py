@@ -61,7 +61,8 @@ class Session:
                 raise ClosedError(str(closed))
             if id in self._operations or id in self._keys:
                 raise InvalidRequestError(f"call {id} is still running")
-            if isinstance(call, _NEW_WORK):
+            taken = isinstance(call, control.Push) and call.part_of in core.keys.live
+            if isinstance(call, _NEW_WORK) and not taken:
                 core.admission.require_open()
             core.server.catch_up()
             if (operation := self._operation(call)) is not None:

@@ -194,6 +194,7 @@ class Push(Call[TransferResult], frozen=True):
     meta: bytes
     gated: bool
     traceparent: Traceparent = None
+    part_of: str | None = None  # a key of this daemon's
 
 
 class Copy(Call[TransferResult], frozen=True):

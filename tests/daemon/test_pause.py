@@ -26,6 +26,26 @@ def test_a_paused_daemon_refuses_its_clients_new_work_until_it_resumes(pair):
     dst.verify()
 
 
+def test_chunks_that_are_part_of_a_live_key_are_pushed_while_paused(any_pair):
+    p, d, src, dst = any_pair.p, any_pair.d, any_pair.source(), any_pair.poisoned()
+    arrival, lease = d.expect("kv", dst.region([4, 5], 16)), p.publish("request", src.region([0]))
+
+    def push(block, start):
+        to = kvlink.Region("kv", tokens=range(start, start + 8))
+        return p.push(d.address, src.region([block], 8), to, part_of="request")
+
+    p.pause()
+    push(1, 0).result(WAIT_S)
+    push(2, 8).result(WAIT_S)
+    assert arrival.result(WAIT_S).tokens == 16
+    lease.cancel()
+    assert lease.result(WAIT_S) == "released"
+    with pytest.raises(kvlink.BusyError, match="p is paused"):
+        push(1, 0).result(WAIT_S)
+    dst.receives(src, [1, 2], [4, 5])
+    dst.verify()
+
+
 def test_peers_are_refused_by_id_even_when_they_know_the_cache(any_pair, verb):
     pair, src, dst = any_pair, any_pair.source(), any_pair.poisoned()
     pair.move(verb, src, ([1],), dst, ([1],))
