@@ -1,6 +1,6 @@
 """One run: warm up, take a baseline at rest, inject faults, recover, and compare at rest."""
 
-import collections
+import math
 import random
 import sys
 import time
@@ -13,7 +13,10 @@ from tests.chaos.fleet import Fleet
 
 AT_ONCE = 3  # faults
 PATIENCE_S = 2 * STUCK_S
-SLACK_KIB = 8 << 10  # the allocator keeps some of its peak
+SLACK = {"descriptors": 0, "threads": 0, "memory_kib": 8 << 10}  # an allocator keeps its peak
+# A daemon's bounded tables and its allocator take this many transfers to fill. A longer run stops
+# there, and the rest of it is held to the memory that it has then.
+FILLED = 250_000
 
 
 class Violated(Exception):
@@ -36,10 +39,16 @@ class Run:
                 fleet.start(name)
             self._until(self._unrested)
             self._exercise()
-            baseline = self._rest(None)
-            self._storm()
-            self._exercise()
-            self._rest(baseline)
+            baseline = self._rest("before", {}, SLACK)
+            planned = list(enumerate(faults.schedule(random.Random(self.seed), self.faults)))
+            first = self.counts["transfers"]
+            if self.transfers > FILLED:
+                early = self.faults * FILLED // self.transfers
+                self._storm(planned[:early], first, FILLED)
+                baseline = self._rest("filled", baseline, SLACK | {"memory_kib": math.inf})
+                planned = planned[early:]
+            self._storm(planned, first, self.transfers)
+            self._rest("after", baseline, SLACK)
         except Violated:
             pass
         except KeyboardInterrupt:
@@ -104,15 +113,11 @@ class Run:
             goals[way] = self.counts[way] + 10
         self._until(lambda: [f"no progress: {w}" for w in goals if self.counts[w] < goals[w]])
 
-    def _storm(self):
+    def _storm(self, planned, first, transfers):
         """Faults are spread over the transfers, so a slow machine runs the same mix."""
         self._traffic(True)
-        first = self.counts["transfers"]
-        planned = collections.deque(faults.schedule(random.Random(self.seed), self.faults))
-        while planned:
-            index = self.faults - len(planned)
+        for index, (kind, target, seconds) in planned:
             self._reach(first + self.transfers * index // self.faults)
-            kind, target, seconds = planned.popleft()
             while target in self.active or len(self.active) >= AT_ONCE:
                 self._step()
             self.counts[f"faults/{kind}"] += 1
@@ -120,9 +125,10 @@ class Run:
             self.active[target] = 0, faults.KINDS[kind][0](self.fleet, target, seconds)
             self._milestone(f"fault {index + 1}: {kind} {target}, {seconds:.1f} s")
             self._step()
-        self._reach(first + self.transfers)
+        self._reach(first + transfers)
         while self.active:
             self._step()
+        self._exercise()
 
     def _reach(self, transfers):
         while (done := self.counts["transfers"]) < transfers:
@@ -132,13 +138,13 @@ class Run:
         fleet = self.fleet
         return [f"no rest: {n}" for n in CLIENTS if fleet.resting.get(n) != fleet.phase[0]]
 
-    def _rest(self, baseline):
+    def _rest(self, name, baseline, slack):
         """Stop the traffic but not the links, and return what the survivors hold."""
         self._milestone("resting")
         self._traffic(False)
         self._until(self._unrested)
         self._pause(IDLE_S)
-        usage = self.usage["after" if baseline else "before"] = {}
+        usage = self.usage[name] = {}
 
         def complaints():
             if not (statuses := self.fleet.statuses()):
@@ -148,7 +154,7 @@ class Run:
                 host: {name: statuses[host]["store"][name] for name in COUNTS}
                 for host in prompts.STORES
             }
-            return [*self._held(statuses), *self._grown(baseline or {}, usage)]
+            return [*self._held(statuses), *self._grown(baseline, usage, slack)]
 
         self._until(complaints, STUCK_S)
         return usage
@@ -189,8 +195,8 @@ class Run:
             if stale := self.fleet.mapped(host) - live:
                 yield f"leak: {host} maps {len(stale)} caches that were freed"
 
-    def _grown(self, before, after):
+    def _grown(self, before, after, slack):
         for name, held in before.items():
-            for what, slack in ("descriptors", 0), ("threads", 0), ("memory_kib", SLACK_KIB):
-                if after[name][what] > held[what] + slack:
+            for what in slack:
+                if after[name][what] > held[what] + slack[what]:
                     yield f"leak: {name} went from {held[what]} to {after[name][what]} {what}"
