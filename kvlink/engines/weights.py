@@ -26,8 +26,8 @@ def of_model(
     return _fingerprint(name, "config.json", settings, revision, hub)
 
 
-def of_lora(path: str) -> str:
-    return _fingerprint(os.path.expanduser(path), "adapter_config.json", {}, None, None)
+def of_lora(path: str, settings: dict[str, Any]) -> str:
+    return _fingerprint(os.path.expanduser(path), "adapter_config.json", settings, None, None)
 
 
 def _fingerprint(

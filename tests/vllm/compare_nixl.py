@@ -2,17 +2,28 @@
 
     tests/vllm/run -s tests/vllm/compare_nixl.py
 
-It is a measurement, so the tests leave it out. It needs NIXL in the tests' environment.
+It is a measurement, so the tests leave it out.
 """
 
 import contextlib
+import os
 import statistics
+
+import psutil
 
 from tests.vllm.servers import Router, Server, new_prompt, until
 
 NIXL = {"kv_connector": "NixlConnector"}
 SIDE_CHANNEL, HITS = "VLLM_NIXL_SIDE_CHANNEL_PORT", "external_prefix_cache_hits_total"
-REPEATS = 20
+REPEATS = 21
+
+
+def unpin():
+    """On a CPU, NixlConnector pins each worker to the same core, with its forward pass."""
+    for process in psutil.Process().children(recursive=True):
+        for thread in process.threads():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, os.sched_getaffinity(0))
 
 
 def test_time_to_first_token(model):
@@ -32,15 +43,18 @@ def test_time_to_first_token(model):
             prefill, _, router = (process.ready() for process in processes)
             prompt = new_prompt()
             assert router.text(prompt) == prefill.alone(prompt)
+        unpin()
+        servers = [server for processes in pairs.values() for server in processes[:2]]
+        ways = [(name, router) for name, (_, _, router) in pairs.items()]
+        ways.append(("one engine", servers[0]))
 
         for tokens in (128, 1024):
             before = {name: decode.metric(HITS) for name, (_, decode, _) in pairs.items()}
             times = {name: [] for name in (*pairs, "one engine")}
-            for _ in range(REPEATS):  # in turns, so that all meet the same load on the host
-                for name, (prefill, _, router) in pairs.items():
-                    times[name].append(router.first_token_ms(new_prompt(tokens)))
-                    until(prefill.is_idle)
-                times["one engine"].append(pairs["kvlink"][0].first_token_ms(new_prompt(tokens)))
+            for turn in range(REPEATS):  # so that all meet the same load on the host
+                for name, api in ways[turn % 3 :] + ways[: turn % 3]:
+                    times[name].append(api.first_token_ms(new_prompt(tokens)))
+                    until(lambda: all(server.is_idle() for server in servers))
             for name, (_, decode, _) in pairs.items():
                 assert decode.metric(HITS) - before[name] >= REPEATS * (tokens - 1)
             for name, taken in times.items():

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.vllm.servers import Server, Store, new_prompt, save_model, until
 
-ROUNDS, REQUESTS, PROMPT, ANSWER = 12, 8, 512, 32
+ROUNDS, REQUESTS, PROMPT, ANSWER = 12, 8, 500, 32  # an answer completes a chunk too
 
 
 def spread(values, digits=0):
@@ -28,21 +28,22 @@ def seconds_for_a_round(server):
 
 def test_a_hit_and_no_reuse(tmp_path):
     model = str(save_model(tmp_path, intermediate_size=4096))
-    with Store() as store:
+    disk = ["--store-path", tmp_path / "store", "--store-disk-bytes", "256MiB"]
+    with Store("--store-bytes", "128MiB", *disk) as store:  # both tiers fill, and then evict
         uses = {"kv_connector_extra_config": {"store": store.ready().address}}
         with (
             Server(model, kv_role="kv_both", **uses) as one,
+            Server(model, kv_role="kv_both", **uses) as other,
             Server(model, kv_role="kv_both") as no,
         ):
-            for server in (one.ready(), no.ready()):
+            for server in (one.ready(), other.ready(), no.ready()):
                 seconds_for_a_round(server)
 
             misses, hits = [], []
             for _ in range(ROUNDS):
                 misses.append(no.first_token_ms(prompt := new_prompt(2048)))
-                one.text(prompt, max_tokens=1)
-                until(one.is_idle)
-                assert one.http.post("/reset_prefix_cache").is_success
+                other.text(prompt, max_tokens=1)
+                until(other.is_idle)
                 with one.counting() as grown:
                     hits.append(one.first_token_ms(prompt))
                 assert grown == {"transferred": 2047, "computed": 1}
@@ -55,3 +56,5 @@ def test_a_hit_and_no_reuse(tmp_path):
                 shares.append(took[no] / took[one])
             assert one.metric("kvlink_save_bytes_total") > saved and not one.counts()["failures"]
             print(f"throughput with a store, as a share of that with none: {spread(shares, 3)}")
+    assert statistics.median(hits) <= statistics.median(misses) / 5
+    assert statistics.median(shares) >= 0.97

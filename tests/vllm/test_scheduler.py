@@ -1,8 +1,10 @@
 """Orders of events that real servers cannot be made to show at will."""
 
 import json
+import logging
 
 import pytest
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 from tests.vllm.engines import full, new_tokens, window
@@ -119,6 +121,39 @@ def test_a_lease_outlasts_long_steps_of_both_engines(engine):
     decode.drain()
     prefill.drain()
     assert decode.stats["pulls"] == 1 and not decode.troubles() and not prefill.troubles()
+
+
+def test_a_ticket_that_reaches_a_paused_decoder_is_renewed(engine):
+    prefill, decode, tokens = engine(lease_s=1), engine(), new_tokens(40)
+    decode.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+    decode.add(tokens, prefill.prefill(tokens))
+    while decode.scheduler.has_requests():
+        decode.step()
+    prefill.step(seconds=1.5)
+    decode.scheduler.set_pause_state(PauseState.UNPAUSED)
+    decode.drain()
+    assert decode.stats["pulls"] == 1 and not decode.troubles()
+
+
+def test_a_requests_traceparent_is_in_the_log_of_both_sides(engine, caplog):
+    prefill, decode, tokens = engine(), engine(), new_tokens(40)
+    traced = {"trace_headers": {"traceparent": f"00-{'a1' * 16}-{'b2' * 8}-01"}}
+    logger = logging.getLogger("kvlink")
+    logger.addHandler(caplog.handler)
+    decode.decode(tokens, prefill.prefill(tokens, **traced), **traced)
+    for said in ("outcome=pulled", "wire_s="):
+        until(lambda s=said: any("a1" * 16 in line and s in line for line in caplog.messages))
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.mark.parametrize(
+    ("role", "asked"), [("kv_producer", "do_remote_prefill"), ("kv_consumer", "do_remote_decode")]
+)
+def test_a_request_for_the_other_role_is_a_counted_recompute(engine, role, asked):
+    ours = engine()
+    ours.config.kv_transfer_config.kv_role = role
+    assert ours.decode(new_tokens(40), {asked: True}) == 40
+    assert ours.troubles() == {"recomputes.wrong_role": 1}
 
 
 def test_a_lease_that_nobody_wants_expires_and_a_late_decoder_is_told_so(engine, log):

@@ -24,20 +24,23 @@ def test_the_plugin_loads_neither_the_connector_nor_a_daemon():
     assert not loaded & {"kvlink.engines.vllm", "kvlink.daemon", "torch", "vllm"}
 
 
-@pytest.mark.parametrize("produces", [True, False])
-def test_two_connectors_that_would_both_give_tickets_are_refused(monkeypatch, produces):
-    def child(name, produces):
-        config = SimpleNamespace(is_kv_producer=produces)
-        return type(name, (), {"_kv_transfer_config": config})()
-
-    children = [child("KVLinkConnector", True), child("NixlPullConnector", produces)]
-    multi = SimpleNamespace(_connectors=[*children, child("MooncakeStoreConnector", True)])
+@pytest.mark.parametrize("other", ["NixlPullConnector", "MooncakeConnector"])
+def test_two_connectors_that_hand_over_are_refused_and_a_store_is_not(monkeypatch, other):
+    children = [type(name, (), {})() for name in ("KVLinkConnector", "MooncakeStoreConnector")]
+    multi = SimpleNamespace(_connectors=children)
     monkeypatch.setattr(connector.kv_transfer, "get_kv_transfer_group", lambda: multi)
-    if produces:
-        with pytest.raises(kvlink.IncompatibleError, match="KVLinkConnector and NixlPull"):
-            connector._require_one_ticket()
-    else:
-        assert connector._require_one_ticket() is None
+    connector._require_one_ticket()
+    children.append(type(other, (), {})())
+    with pytest.raises(kvlink.IncompatibleError, match=f"KVLinkConnector and {other} would"):
+        connector._require_one_ticket()
+
+
+if releases.RELEASE >= "0.34":
+
+    def test_with_no_setting_vllm_is_asked_for_a_cache_that_device_ipc_can_share(monkeypatch):
+        assert connector.KVLinkConnector.kv_cache_access(None).name == "LEGACY_IPC"
+        monkeypatch.setenv("KVLINK_TRANSPORT", "tcp")
+        assert connector.KVLinkConnector.kv_cache_access(None).name == "IN_PROCESS"
 
 
 def test_another_connectors_handshake_is_refused(engine):

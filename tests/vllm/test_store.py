@@ -13,12 +13,14 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import save_file
+from vllm.config import LoRAConfig
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.request import RequestStatus
 
 import kvlink
 from kvlink.engines.vllm import options
+from kvlink.engines.vllm.loras import Loras
 from kvlink.engines.vllm.store import stores
 from tests.vllm.engines import chunked, fp8, full, latent, new_tokens, state, window
 from tests.vllm.servers import save_model, until
@@ -174,6 +176,22 @@ def test_a_lora_that_is_replaced_in_place_neither_loads_nor_saves(engine, store,
     assert store.status()["store"]["saved_chunks"] == 1
 
 
+def test_a_lora_that_is_replaced_under_its_only_request_is_not_saved(engine, store, tmp_path):
+    ours = engine()
+    ours.add(new_tokens(60), None, max_tokens=10, **lora(tmp_path, 1.0))
+    ours.step()
+    lora(tmp_path, 2.0)
+    ours.drain()
+    assert not store.status()["store"]["tags"]
+
+
+def test_the_flags_that_decide_how_a_lora_applies_are_in_its_fingerprint(tmp_path):
+    adapter = lora(tmp_path, 1.0)["lora_request"]
+    flags = [{}, {}, {"target_modules": ["o_proj"]}, {"lora_dtype": "float16"}]
+    plain, same, *others = (Loras(LoRAConfig(**each)).look(adapter) for each in flags)
+    assert plain == same and len({plain, *others}) == 3
+
+
 def shared_tokens(engine, store, saved, asked):
     """Of two requests that this model cannot compute, by their names alone."""
     naming, (node,) = engine.scheduler.connector._reuse._naming, engine.nodes
@@ -198,7 +216,7 @@ def test_an_image_enters_the_name_where_it_starts(engine, store):
 
     assert shared_tokens(ours, store, seeing("a" * 64), seeing("b" * 64)) == 2 * CHUNK
     assert shared_tokens(ours, store, seeing("a" * 64), seeing("a" * 64)) == 4 * CHUNK
-    for not_by_content in ("renderer0-mm-7-image-0", "a client's uuid"):
+    for not_by_content in ("renderer0-mm-7-image-0", "a client's uuid", "uuid:" + "a" * 64):
         assert ours.scheduler.connector._reuse._naming.name(seeing(not_by_content)) is None
 
 
@@ -210,17 +228,18 @@ def test_a_draft_models_lookahead_is_in_the_name(engine, store, differs, shared)
     assert shared_tokens(ours, store, ours.request(tokens), ours.request(other)) == shared
 
 
-def test_after_a_reset_an_engine_shares_no_kv_with_the_old_weights(engine):
+@pytest.mark.parametrize("told", [True, False], ids=["of the connector too", "of vLLM's cache"])
+def test_after_a_reset_an_engine_shares_no_kv_with_the_old_weights(engine, told):
     updated, old, before, after = engine(), engine(), new_tokens(100), new_tokens(100)
     computed(updated, before)
     waiting = updated.add(before, None)
-    assert updated.scheduler.reset_prefix_cache(reset_connector=True)
+    assert updated.scheduler.reset_prefix_cache(reset_connector=told)
     updated.computed = 0
     updated.answer(waiting)
     assert updated.computed == 102
     computed(updated, after)
     assert computed(old, after) == 100
-    assert updated.scheduler.reset_prefix_cache()
+    assert updated.scheduler.kv_cache_manager.block_pool.reset_prefix_cache()  # as if evicted
     assert computed(updated, after) == 100 - CHUNK
 
 
@@ -234,6 +253,13 @@ def test_after_a_reset_that_left_old_kv_in_the_cache_nothing_is_saved(engine, st
     ours.drain()
     computed(ours, tokens)
     assert not store.status()["store"]["tags"]
+
+
+def test_the_handshake_of_a_wake_starts_no_second_daemon(engine):
+    connector = (ours := engine()).scheduler.connector
+    before = connector._reuse
+    connector.set_xfer_handshake_metadata_pp_aware({(0, 0): ours.workers[0].greeting})
+    assert connector._reuse is before
 
 
 def test_rope_is_in_the_name_of_weights_that_the_option_names(engine, model, tmp_path):
@@ -283,6 +309,26 @@ def saves_held_up(engine):
     with mock.patch.object(engine.workers[0]._mover, "save"):
         yield
     engine.drain()
+
+
+def test_a_reset_that_vllm_gives_up_on_stops_the_saves(engine, store):
+    ours = engine()
+    with saves_held_up(ours):
+        ours.answer(ours.add(new_tokens(70), None))
+        with pytest.raises(RuntimeError, match="Failed to reset"):
+            ours.scheduler.reset_prefix_cache(reset_running_requests=True, reset_connector=True)
+    computed(ours, new_tokens(70))
+    assert store.status()["store"]["saved_chunks"] == 1
+
+
+def test_a_preempted_request_resumes_and_saves_the_rest(engine):
+    first, tokens = engine(), new_tokens(70)
+    with saves_held_up(first):
+        id = first.add(tokens, None, max_tokens=80)
+        while not first.scheduler.requests[id].num_output_tokens:
+            first.step()
+        first.scheduler._preempt_request(first.scheduler.running.pop(), 0)
+    assert computed(engine(), tokens + [7] * 70) == 140 - 2 * CHUNK
 
 
 def test_blocks_that_are_being_saved_outlast_a_preemption(engine):
@@ -346,6 +392,31 @@ def test_a_store_that_is_absent_frozen_or_killed_is_a_miss(engine, tmp_path, mon
         until(shares)
     assert not shares()
     assert "gives no answer (DeadlineError)" in log.text and "answers again" in log.text
+
+
+def test_a_store_that_freezes_in_a_load_and_a_save_stalls_no_step_and_is_then_left_alone(
+    engine, tmp_path, monkeypatch
+):
+    with served(tmp_path) as process:
+        ours, other = (engine(store="127.0.0.1:7699", timeout_s=2) for _ in range(2))
+        computed(other, tokens := new_tokens(100))
+        until(lambda: ours.step() or ours.scheduler.connector._reuse._stores.chunk_tokens)
+        saving = ours.add(new_tokens(60), None, max_tokens=10)
+        loading = ours.add(tokens, None)
+        stuck = ours.scheduler.connector._reuse.loads._searches[loading].lookups[0]
+        stuck.handle.result()
+        monkeypatch.setattr(stores, "TIMEOUT_S", 1)
+        process.send_signal(signal.SIGSTOP)
+        ours.answer(saving)
+        assert loading not in ours.params
+        ours.drain()
+        assert {"failures.load.DeadlineError", "failures.save.DeadlineError"} <= {*ours.troubles()}
+        process.send_signal(signal.SIGCONT)
+        computed(other, tokens := new_tokens(100))
+        assert computed(ours, tokens) == 100
+        ours.scheduler.connector._reuse._stores._shunned["127.0.0.1:7699"] = 0  # its time is up
+        computed(other, tokens := new_tokens(100))
+        assert computed(ours, tokens) == 100 - CHUNK
 
 
 def test_saves_show_in_kv_events_under_vllms_own_hashes(engine):

@@ -72,12 +72,14 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
         super().bind_kv_cache_manager(kv_cache_manager)
+        clear = kv_cache_manager.reset_prefix_cache
+        kv_cache_manager.reset_prefix_cache = lambda: self._distrust_weights(emptied=clear())
         config, plan = self._vllm_config, self._kv_cache_config
         workers.load(log)
         self._server = identity.Server(config, self._options.weights)
         self._groups = groups.Groups(plan, kv_cache_manager)
         shared = self._server, self._groups, self._stats
-        self._consumer = Consumer(*shared)
+        self._consumer = Consumer(*shared, caches=config.cache_config.enable_prefix_caching)
         self._producer = Producer(
             *shared,
             lookahead=config.num_prefill_lookahead_tokens,
@@ -95,7 +97,7 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
                 "connector has taken: leave that one out, or upgrade vLLM"
             )
         self._server.greeted(greetings := [metadata[rank] for rank in sorted(metadata)])
-        if not self._options.stores:
+        if self._reuse or not self._options.stores:  # vLLM shakes hands again at each wake
             return
         config, known = self._vllm_config, (self._server, self._groups, greetings[0].labels)
         if why := naming.obstacle(config, *known):
@@ -107,10 +109,13 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
         if request.lora_request:  # so that we notice when it is replaced
             self._server.loras.look(request.lora_request)
         params = request.kv_transfer_params if isinstance(request.kv_transfer_params, dict) else {}
-        if params.get("do_remote_prefill") and self._kv_transfer_config.is_kv_consumer:
+        ours = self._kv_transfer_config
+        if params.get("do_remote_prefill") and ours.is_kv_consumer:
             self._consumer.arrive(request, self._orders)
-        elif params.get("do_remote_decode") and self._kv_transfer_config.is_kv_producer:
+        elif params.get("do_remote_decode") and ours.is_kv_producer:
             self._producer.arrive(request)
+        elif params.get("do_remote_prefill") or params.get("do_remote_decode"):
+            self._stats.recompute(request.request_id, "wrong_role", f"we are a {ours.kv_role}")
         if self._reuse:
             self._reuse.arrive(request, self._consumer.ticket_of(request.request_id))
 
@@ -148,7 +153,7 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
 
     def has_pending_push_work(self) -> bool:
         orders, saving = self._orders, self._reuse and self._reuse.saves.busy
-        return bool(orders.release or orders.withdraw or orders.pulled or saving)
+        return bool(orders.keep or orders.release or orders.withdraw or orders.pulled or saving)
 
     def update_connector_output(self, connector_output: Any) -> None:
         if report := connector_output.kv_connector_worker_meta:
@@ -175,13 +180,16 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
 
     def reset_cache(self) -> bool:
         """vLLM calls it also when blocks were in use, and it could not clear its own cache."""
-        emptied = not self._kv_cache_manager.block_pool.get_usage()
-        self._server.reset(emptied=emptied)
         self._producer.reset(self._orders)
         self._consumer.reset(self._orders)
+        return True
+
+    def _distrust_weights(self, *, emptied: bool) -> bool:
+        """After any try to clear the prefix cache. vLLM tells connectors of only some of them."""
+        self._server.reset(emptied=emptied)
         if self._reuse:
             self._reuse.reset(emptied=emptied)
-        return True
+        return emptied
 
     # In a worker
 
@@ -255,13 +263,10 @@ class KVLinkConnector(KVConnectorBase_V1, SupportsHMA):
 
 
 def _require_one_ticket() -> None:
-    """vLLM would end the server when two connectors of a MultiConnector answer one request."""
-    names = [
-        type(each).__name__
-        for each in getattr(kv_transfer.get_kv_transfer_group(), "_connectors", ())
-        if _GIVES_TICKETS.search(type(each).__name__) and each._kv_transfer_config.is_kv_producer
-    ]
+    """Whatever their roles, two of them would take up one request, and vLLM would end."""
+    children = getattr(kv_transfer.get_kv_transfer_group(), "_connectors", ())
+    names = [name for each in children if _GIVES_TICKETS.search(name := type(each).__name__)]
     if len(names) > 1:
         raise kvlink.IncompatibleError(
-            f"{' and '.join(names)} would both give tickets: make only one of them a producer"
+            f"{' and '.join(names)} would both read kv_transfer_params: leave one of them out"
         )

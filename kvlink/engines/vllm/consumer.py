@@ -24,8 +24,11 @@ class _Claim:
 
 
 class Consumer:
-    def __init__(self, server: identity.Server, groups: Groups, stats: Stats) -> None:
-        self._server, self._groups, self._stats = server, groups, stats
+    def __init__(
+        self, server: identity.Server, groups: Groups, stats: Stats, *, caches: bool
+    ) -> None:
+        """`caches` is whether vLLM's prefix cache is on."""
+        self._server, self._groups, self._stats, self._caches = server, groups, stats, caches
         self._claims: dict[str, _Claim] = {}
         # With n > 1 several requests bring one ticket. The first pulls, and the others wait for it.
         self._owners: OrderedDict[str, str] = OrderedDict()
@@ -46,7 +49,8 @@ class Consumer:
             return
         if owner := self._owners.get(ticket.key):
             self._followers[id] = owner
-            if identity.family(id) != identity.family(owner) and not request.abort_immediately:
+            shares = self._caches and identity.family(id) == identity.family(owner)
+            if not (shares or request.abort_immediately):
                 recompute(id, "used_ticket")
         elif request.abort_immediately:
             orders.release.append(ticket)

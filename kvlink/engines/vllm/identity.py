@@ -73,7 +73,7 @@ def fingerprint(model: Any, load: Any) -> str:
     """Of a checkpoint and its flags. Empty if unknown."""
     if load.load_format == "dummy":
         return ""
-    settings = flags(model) | {"quantization": model.quantization}
+    settings = flags(model) | {"quantization": (model.quantization, model.quantization_config)}
     return weights.of_model(model.model, settings, model.revision, load.download_dir)
 
 
@@ -89,7 +89,7 @@ class Server:
         named = named_weights is None and model.served_model_name != model.model
         updated = bool(vllm_config.weight_transfer_config)  # which needs no reset
         self.whole = Origin(*self.names, weights=found, named=named, updated=updated)
-        self.loras, self._network = Loras(), _network()
+        self.loras, self._network = Loras(vllm_config.lora_config), _network()
 
     def greeted(self, workers: Sequence[Greeting]) -> None:
         self.peers = tuple(worker.address for worker in workers)

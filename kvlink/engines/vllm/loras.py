@@ -8,6 +8,9 @@ from typing import Any
 
 from kvlink.engines import weights
 
+# The server's flags that decide which parts of an adapter apply, and how.
+_FLAGS = ("lora_dtype", "enable_embedding_modules", "enable_tower_connector_lora")
+
 
 class Loras:
     """An adapter whose files have changed has been replaced, or is about to be.
@@ -16,17 +19,24 @@ class Loras:
     such an adapter matches nothing, until the cache is cleared.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, lora_config: Any) -> None:
+        flags = [getattr(lora_config, name, None) or None for name in _FLAGS]
+        self._flags = repr((flags, sorted(getattr(lora_config, "target_modules", None) or ())))
         self._first: dict[object, str | None] = {}  # the fingerprint of an id or a name
 
     def look(self, lora: Any) -> str:
         """Its fingerprint, which is empty if it has none."""
-        found = _fingerprint(lora.lora_path, _stamp(lora.lora_path))
+        found = _fingerprint(lora.lora_path, self._flags, _stamp(lora.lora_path))
         if any([self._first.setdefault(key, found) != found for key in _keys(lora)]):  # noqa: C419
             self._first |= dict.fromkeys(_keys(lora))
-        return found if self.is_sure(lora) else f"replaced-{secrets.token_hex(8)}"
+        return found if self._unchanged(lora) else f"replaced-{secrets.token_hex(8)}"
 
     def is_sure(self, lora: Any) -> bool:
+        """It looks again, since workers may load new files while a request runs."""
+        self.look(lora)
+        return self._unchanged(lora)
+
+    def _unchanged(self, lora: Any) -> bool:
         return all(self._first.get(key) is not None for key in _keys(lora))
 
     def reset(self) -> None:
@@ -46,5 +56,5 @@ def _stamp(path: str) -> object:
 
 
 @functools.lru_cache(maxsize=4096)
-def _fingerprint(path: str, stamp: object) -> str:
-    return weights.of_lora(path)
+def _fingerprint(path: str, flags: str, stamp: object) -> str:
+    return weights.of_lora(path, {"flags": flags})

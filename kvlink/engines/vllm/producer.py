@@ -14,7 +14,11 @@ from kvlink.engines.vllm.groups import Groups
 from kvlink.engines.vllm.messages import Orders, Publish, Spans, Ticket
 from kvlink.engines.vllm.stats import Stats
 
-_SERVED = (RequestStatus.FINISHED_STOPPED, RequestStatus.FINISHED_LENGTH_CAPPED)
+_SERVED = (
+    RequestStatus.FINISHED_STOPPED,
+    RequestStatus.FINISHED_LENGTH_CAPPED,
+    RequestStatus.FINISHED_REPETITION,
+)
 _ID_IN_KEY = 128
 
 Params = dict[str, Any]

@@ -17,7 +17,7 @@ log = logging.getLogger("vllm.kvlink")
 REASONS = (
     *("no_ticket", "used_ticket", "other_prompt", "loopback_ticket"),
     *("other_weights", "other_lora", "other_scales"),
-    *("not_transferable", "unpublished", "cache_reset"),
+    *("not_transferable", "unpublished", "cache_reset", "wrong_role"),
 )
 _OPERATIONS = ("publish", "pull", "renew", "release", "match", "load", "save")
 _COUNTERS = {

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorTransferResults
 
 import kvlink
+from kvlink.engines.paths import PathLog
 from kvlink.engines.vllm import identity
 from kvlink.engines.vllm.caches import Caches, Stages
 from kvlink.engines.vllm.layouts import Survey, Tensors
@@ -18,8 +19,6 @@ from kvlink.engines.vllm.options import Options
 from kvlink.engines.vllm.renewals import Renewals
 from kvlink.engines.vllm.stats import Stats
 from kvlink.engines.vllm.store.worker import Mover
-from kvlink.errors import printable
-from kvlink.settings import MIB
 
 log = logging.getLogger("vllm.kvlink")
 
@@ -50,7 +49,7 @@ class Worker:
         self._offers: dict[str, _Offer] = {}  # by key
         self._report = Report()
         self._pulls: dict[str, tuple[kvlink.Transfer, tuple[str, ...]]] = {}  # by request id
-        self._paths: set[tuple[str, ...]] = set()  # that the log has named
+        self._paths = PathLog(node, log, "pulls from")
         self._results, self.stats = KVConnectorTransferResults(), Stats()
         self._renewals = Renewals(node, self.stats)
         self._mover = Mover(node, self._caches, options, self.stats)
@@ -155,7 +154,7 @@ class Worker:
             else:
                 self._results.finished_recving.add(id)
                 self.stats.record(pull_bytes=moved.nbytes, pull_seconds=moved.seconds)
-                self._name_path(moved, peers)
+                self._paths.note(moved, peers)
         self._results.finished_recving.update(self._mover.collect(self._report))
         ending = [k for k, o in self._offers.items() if o.leases[0].done() or o.leases[-1].done()]
         for key in ending:
@@ -185,21 +184,6 @@ class Worker:
         if not isinstance(error, kvlink.CancelledError):
             self.stats.failure("pull", f"the KV of request {id!r}", error)
             self.stats.record(failed_pulls=1)
-
-    def _name_path(self, moved: kvlink.TransferResult, peers: tuple[str, ...]) -> None:
-        """Once for each path. Small transfers do not count: they ride the socket on any link."""
-        if moved.paths in self._paths or moved.nbytes <= MIB * len(peers):
-            return
-        self._paths.add(moved.paths)
-        said = f"kvlink pulls from {printable(peers[0])} by {' and '.join(moved.paths)}"
-        try:
-            links = self._node.status()["links"] if "socket" in moved.paths else []
-        except kvlink.KVLinkError:
-            links = []
-        if why := next((k["why"] for k in links if k["address"] in peers and k["why"]), None):
-            log.warning("%s, the slowest path: %s", said, printable(why))
-        else:
-            log.info("%s", said)
 
     def sleep(self) -> None:
         """Returns when nothing has the tensors, whose memory vLLM is about to unmap."""

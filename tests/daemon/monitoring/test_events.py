@@ -8,7 +8,7 @@ import zmq
 
 import kvlink
 from kvlink.daemon.monitoring import events
-from tests.support import kv
+from tests.support import kv, store
 from tests.support.nodes import WAIT_S, until
 
 HOSTILE = "[red]x[/] \x1b[2J\nforged=1 \u202e"
@@ -137,3 +137,14 @@ def test_the_command_prints_events_and_gaps_until_ctrl_c_or_the_daemons_end(watc
     told = [json.loads(line) for line in lines.stdout]
     assert [event.get("missed") or event["key"] for event in told] == [1, HOSTILE, HOSTILE]
     assert lines.stderr.read() == f"kvlink: the daemon at {control} has gone\n"
+
+
+def test_a_store_tells_of_saves_matches_and_clears(watched, subscribe):
+    node = watched(**store.settings())
+    seen, tag = subscribe(node), store.SPEC.tag
+    store.save(node, node, kv.source(node, store.SPEC), store.prefix(1, 3))
+    assert store.matched(node, node, store.prefix(1, 4)) == 3
+    node.clear_store(tag)
+    assert seen.next("store.saved", tag=tag)["tokens"] == 3 * store.CHUNK
+    assert seen.next("store.matched", asked=4 * store.CHUNK)["tokens"] == 3 * store.CHUNK
+    assert seen.next("store.cleared", tag=tag)["chunks"] == 3

@@ -1,18 +1,25 @@
-"""Caches that vllm-ascend has planned and allocated for real models, in host memory."""
+"""Caches that vllm-ascend has planned and allocated for real models, on the stand-in NPU."""
 
 import contextlib
 import json
 from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
+from standin.tensors import Tensor
+from torch.utils._pytree import tree_map
 from vllm import distributed
 from vllm.config import KVTransferConfig, set_current_vllm_config
+from vllm.distributed import kv_transfer
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorRole
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.utils import resolve_kv_cache_layout
 from vllm.v1.core import kv_cache_planning as planning
+from vllm.v1.core import kv_cache_utils
+from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, MambaSpec
 from vllm.v1.worker import worker_base
@@ -22,10 +29,11 @@ from vllm_ascend.worker.utils import prepare_ascend_kernel_block_sizes
 from vllm_ascend.worker.v2 import attn_utils
 
 import kvlink
+from kvlink.engines.vllm import KVLinkConnector
 from kvlink.engines.vllm.caches import Caches
 from kvlink.engines.vllm.groups import require_supported
 from kvlink.engines.vllm.layouts import Survey
-from kvlink.engines.vllm.messages import Names, Span
+from kvlink.engines.vllm.messages import Names, Orders, Publish, Pull, Span, Ticket
 from kvlink.engines.workers import Rank
 
 HEADS, DIM = 4, 128
@@ -67,6 +75,7 @@ def allocated(folder, model, tp, layout, **args):
     (folder / "config.json").write_text(json.dumps(hf))
     config = EngineArgs(
         model=str(folder),
+        served_model_name="tiny",
         skip_tokenizer_init=True,
         enforce_eager=True,
         max_model_len=1024,
@@ -101,8 +110,10 @@ class Side:
     def __init__(self, node, config, plan, tensors, rank, split_kv=False):
         require_supported(config, plan)
         self.node, self.plan, self.rank, self.tensors = node, plan, rank, tensors
-        self.kinds = Survey(config, plan, rank, split_kv).kinds(tensors)
-        self.caches = Caches(node, Names("tiny", "auto"), tensors, [self.kinds], rank)
+        self.config, survey = config, Survey(config, plan, rank, split_kv)
+        self.theirs = tensors if split_kv else tree_map(lambda host: Tensor(host, 0), tensors)
+        kinds = survey.kinds(self.theirs)
+        self.caches = Caches(node, Names("tiny", "auto"), self.theirs, [kinds], rank)
         parts = [t for each in tensors.values() for t in ([each] if split_kv else each)]
         storages = {t.untyped_storage().data_ptr(): t.untyped_storage() for t in parts}
         self.memories = [torch.empty(0, dtype=torch.uint8).set_(s) for s in storages.values()]
@@ -138,11 +149,12 @@ class Side:
 
 
 @pytest.fixture
-def side(tmp_path_factory):
+def side(tmp_path_factory, mocked_npu):
     with contextlib.ExitStack() as stack:
 
         def make(model, rank=0, tp=1, layout=None, cuda=False, **args):
-            found = allocated(tmp_path_factory.mktemp("model"), model, tp, layout, **args)
+            with mocked_npu():
+                found = allocated(tmp_path_factory.mktemp("model"), model, tp, layout, **args)
             node = stack.enter_context(kvlink.start())
             return Side(node, *(as_on_cuda(*found) if cuda else found), Rank(rank, tp), cuda)
 
@@ -195,6 +207,48 @@ def assert_hands_over(sources, targets, *, sharded):
 def test_every_kind_of_cache_moves(side, model, source_tp, target_tp):
     sources, targets = ([side(model, n, tp) for n in range(tp)] for tp in (source_tp, target_tp))
     assert_hands_over(sources, targets, sharded=model in ("Llama", "Gemma2"))
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_the_connector_starts_on_both_sides_and_carries_out_a_hand_over(side, model):
+    source, target = sides = side(model), side(model)
+    with contextlib.ExitStack() as stack:
+        workers, schedulers = [], []
+        for each in sides:
+            for role, made in (("WORKER", workers), ("SCHEDULER", schedulers)):
+                made.append(KVLinkConnector(each.config, KVConnectorRole[role], each.plan))
+                stack.callback(made[-1].shutdown)
+            with patch.object(kv_transfer, "get_kv_transfer_group", lambda: workers[-1]):
+                workers[-1].register_kv_caches(each.theirs)
+            schedulers[-1].bind_kv_cache_manager(manager_of(each))
+            greeting = workers[-1].get_handshake_metadata()
+            schedulers[-1].set_xfer_handshake_metadata_pp_aware({(0, 0): greeting})
+        prefill, decode = workers
+        prefill.bind_connector_metadata(Orders(publish={"r": Publish("k", source.spans(1), None)}))
+        prefill.wait_for_save()
+        server = schedulers[0]._server
+        ticket = Ticket("k", server.peers, 200, 30, server.whole)
+        names = schedulers[1]._server.names_for(ticket)
+        decode.bind_connector_metadata(
+            Orders(pull={"r": Pull(ticket, target.spans(2), names, None)})
+        )
+        decode.start_load_kv(None)
+        decode._worker._pulls["r"][0].exception(30)
+        results = decode.get_transfer_results(set())
+        assert results.finished_recving == {"r"} and not results.failed_recving
+        assert all(map(torch.equal, source.pages(1), target.pages(2)))
+
+
+def manager_of(side):
+    plan = kv_cache_utils.generate_scheduler_kv_cache_config([side.plan])
+    size, hashed = kv_cache_utils.resolve_kv_cache_block_sizes(plan, side.config)
+    plan.hash_block_size = hashed
+    plan.cache_hit_alignment_tokens = kv_cache_utils.resolve_cache_hit_alignment_tokens(
+        plan, side.config, size, hashed
+    )
+    side.config.cache_config.num_gpu_blocks = plan.num_blocks
+    with patch.object(side.config, "kv_transfer_config", None):
+        return Scheduler(side.config, plan, MagicMock(), size, hashed).kv_cache_manager
 
 
 def test_token_first_feeds_head_first(side):

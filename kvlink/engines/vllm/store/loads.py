@@ -16,7 +16,7 @@ from kvlink.engines.vllm.store.stores import Lookup, Stores
 class _Search:
     name: Name
     lookups: dict[int, Lookup] = field(default_factory=dict)  # by kind of layer
-    since: float = 0
+    since: float = 0  # when the look-up began, or the load
     repeated: bool = False  # it was too old, and the new answers have not been seen yet
     cached: int = 0  # tokens that we had when the scheduler last asked
     loading: bool = False
@@ -79,7 +79,7 @@ class Loads:
         matches = [lookup.match for lookup in search.lookups.values() if lookup.match]
         spans = self._groups.spans(blocks.get_block_ids(), tokens)
         orders.load[id] = Load(matches, spans, name.names, identity.traceparent(name.request))
-        search.loading = True
+        search.loading, search.since = True, time.monotonic()
 
     def failed(self, ids: Collection[str]) -> None:
         for id in self._searches.keys() & ids:
@@ -92,6 +92,8 @@ class Loads:
         """
         search = self._end(id)
         if search and search.failed:
+            for lookup in search.lookups.values():
+                self._stores.load_failed(lookup, time.monotonic() - search.since)
             request = search.name.request
             request.num_computed_tokens = 0
             self._manager.free(request)

@@ -16,7 +16,8 @@ from kvlink.types import MAX_EXTRAS, MAX_PREFIX_TOKENS
 
 log = logging.getLogger("vllm.kvlink")
 
-_HASHED = re.compile(r"[0-9a-f]{64}$")  # of media. Any other name is a client's, and may be reused
+# Of media. Any other name is a client's, and may be reused.
+_HASHED = re.compile(r"^(?!.*uuid:).*[0-9a-f]{64}$", re.DOTALL)
 
 
 def obstacle(

@@ -56,6 +56,7 @@ class Reuse:
         self.saves.finish(request, orders)
 
     def reset(self, *, emptied: bool) -> None:
+        log.info("the weights may have changed, so kvlink shares no more KV through the store")
         self._naming.reset(emptied=emptied)
         self.loads.reset()
         self.saves.reset()

@@ -1,6 +1,7 @@
 """The scheduler's view of the stores: it asks them, and never waits for an answer."""
 
 import contextlib
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from kvlink.engines.vllm.stats import Stats
 from kvlink.settings import Settings
 
 TIMEOUT_S = 1.0
+_SHUN = 10  # times as long as a store's failed load took
 
 _MISS = kvlink.Match(0, None, None)
 _NOTHING = kvlink.Prefix([], tag="vLLM")
@@ -43,6 +45,7 @@ class Stores:
         self._node = kvlink.start(**asdict(settings) | _ONLY_ASKS)
         self.chunk_tokens = 0  # of the store that takes the saves, while it answers
         self._errors: dict[str, str] = {}  # the last of each store that fails
+        self._shunned = dict.fromkeys(addresses, 0.0)  # until when
         self._pending: list[Lookup] = []
         self._probes = {each: self._ask([each], _NOTHING, 30 * TIMEOUT_S) for each in addresses}
 
@@ -54,8 +57,14 @@ class Stores:
                 self._probes[address] = self._ask([address], _NOTHING, TIMEOUT_S)
 
     def look_up(self, prefix: kvlink.Prefix, window: int | None, trace: str | None) -> Lookup:
-        quick = [each for each in self._addresses if self._errors.get(each) != "DeadlineError"]
+        heeded = (each for each in self._addresses if self._shunned[each] <= time.monotonic())
+        quick = [each for each in heeded if self._errors.get(each) != "DeadlineError"]
         return self._ask(quick, prefix, TIMEOUT_S, window, trace)
+
+    def load_failed(self, lookup: Lookup, took_s: float) -> None:
+        """A store whose disk hangs goes on answering look-ups, and keeps every load waiting."""
+        if took_s > TIMEOUT_S and lookup.match and lookup.match.peer:
+            self._shunned[str(lookup.match.peer)] = time.monotonic() + _SHUN * took_s
 
     def _ask(
         self, stores: Sequence[str], prefix: kvlink.Prefix, timeout_s: float,

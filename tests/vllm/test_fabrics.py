@@ -1,14 +1,10 @@
-"""Real servers that hand over by NIXL and by Mooncake, on those libraries' TCP back ends.
-
-    .venv-vllm/bin/pip install nixl-cu12 mooncake-transfer-engine-non-cuda
-    tests/vllm/run tests/vllm/over_fabrics.py
-
-The other tests leave it out, since it needs both libraries.
-"""
+"""Real servers that hand over by NIXL and by Mooncake, on those libraries' TCP back ends."""
 
 import pytest
 
 from tests.vllm.servers import Server, new_prompt, until
+
+pytestmark = pytest.mark.full
 
 
 @pytest.mark.parametrize("transport", ["nixl", "mooncake"])
@@ -25,3 +21,4 @@ def test_the_transport_setting_picks_the_fabric(model, transport):
             assert decode.text(prompt, kv_transfer_params=params) == prefill.alone(prompt)
         assert grown == {"transferred": 999, "computed": 1, "blocks": 32}
         until(lambda: f" by {transport}" in decode.log())
+        until(prefill.is_idle)
