@@ -130,7 +130,7 @@ class Server(Process):
     def __init__(self, model, mode=None, flags="", backend="kvlink", overlap=False, **env):
         port = next(_ports)
         self.bootstrap_port = port + 400
-        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model]
+        command = ["sglang", "serve", "--model-path", model]
         command += ["--port", str(port), *_ON_A_CPU.split()]
         command += [] if overlap else ["--disable-overlap-schedule"]
         if mode:

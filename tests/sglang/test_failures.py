@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from sglang.srt.disaggregation.base.conn import KVPoll
+from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.environ import envs
 
 from tests.sglang.ranks import Request, Side, buffers, new_req
@@ -148,12 +149,13 @@ def test_a_decoders_timeout_ends_both_sides(pair):
     assert request.prefill_ends()
 
 
-def test_prefill_waits_for_a_decoder_only_until_its_timeout(pair):
+def test_prefill_waits_for_a_decoder_only_until_its_timeout_and_then_turns_it_away(pair):
     before = failures(pair[0], "bootstrap", "DeadlineError")
     with envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.override(1):
         request = Request(*pair).reaches_prefill()
     assert "DeadlineError" in request.prefill_ends()
     assert failures(pair[0], "bootstrap", "DeadlineError") > before
+    assert "called the hand-over off" in request.reaches_decode().allocate().decode_ends()
 
 
 @pytest.mark.parametrize("transport", ["tcp", "local"])
@@ -181,6 +183,34 @@ def test_no_page_is_touched_once_sglang_may_free_it(monkeypatch, transport, abor
             until(lambda: not target.managers[0].node.status()["running"])
             assert not any(tensor.any() for tensor in ours.values())
     assert cut
+
+
+@pytest.mark.parametrize("transport", ["tcp", "local"])
+def test_a_rank_that_is_failed_by_another_writes_nothing_once_it_has_raised(monkeypatch, transport):
+    monkeypatch.setenv("KVLINK_TRANSPORT", transport)
+    large = {"head_size": 1024}
+    with sides(large, large) as (source, target):
+        for wait_s in (0, 0.001, 0.002, 0.005, 0.01, 0.02):
+            request = Request(source, target, 900).begin().send()
+            time.sleep(wait_s)
+            (receiver,) = request.receivers
+            with pytest.raises(KVTransferError):
+                receiver.failure_exception()
+            assert receiver._expect.done()
+            before = target.snapshot()
+            receiver.clear()
+            request.prefill_ends()
+            target.assert_holds(before)
+
+
+def test_a_prefill_that_dies_when_only_the_first_rank_has_its_share_fails_the_rest():
+    with Side("decode", tp=2) as target:
+        with Side("prefill", tp=2) as source:
+            request = Request(source, target).begin()
+            del request.senders[1:], request.reqs[1:]
+            request.send()
+            until(lambda: request.receivers[0].poll() == KVPoll.Success)
+        assert "called the hand-over off" in request.decode_ends()
 
 
 @pytest.mark.parametrize("side", [0, 1])

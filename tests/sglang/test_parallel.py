@@ -5,7 +5,7 @@ import pytest
 from tests.sglang.servers import Pair, at_once, new_prompt, until
 
 CHUNKED = " --chunked-prefill-size 128"
-DP_ATTENTION = "--tp-size 2 --attn-dp-size 2"
+DP_ATTENTION = "--tp-size 2 --attn-dp-size 2 --no-enable-tp-lm-head-all-to-all"  # a CUDA kernel
 
 
 @pytest.mark.parametrize(

@@ -149,9 +149,11 @@ class Receiver(BaseKVReceiver):
         if writing:
             return KVPoll.Transferring
         if self._failed:
-            self._tell_stages()
+            self._call_off(self.kv_mgr.stage_leaders)  # SGLang waits for each to end by itself
             return KVPoll.Failed
         if self._landed:
+            if any(peer.lost for peer in self._peers):  # which only this rank watches
+                self._call_off([worker.address for worker in self.kv_mgr.workers])
             return KVPoll.Success
         return KVPoll.Bootstrapping if self._prefill is None else KVPoll.WaitingForInput
 
@@ -197,6 +199,8 @@ class Receiver(BaseKVReceiver):
         if self._failed:
             return
         self._failed, self._reason = True, reason
+        if self._recompute is not None:
+            self._recompute.cancel()
         answered = self._invitation is not None and self._invitation.done()
         if self._invitation is not None and not answered:
             self._invitation.cancel()
@@ -226,10 +230,10 @@ class Receiver(BaseKVReceiver):
             else:
                 node.release(lease, peers)
 
-    def _tell_stages(self) -> None:
-        """SGLang waits for each stage to end by itself, and one may not expect the key yet."""
-        stages, now = self.kv_mgr.stage_leaders, time.monotonic()
-        if self._key is not None and len(stages) > 1 and now > self._told_at + _AGAIN_S:
+    def _call_off(self, workers: list[str]) -> None:
+        """End the expects of our own server's workers. One may not expect the key yet."""
+        now = time.monotonic()
+        if self._key is not None and len(workers) > 1 and now > self._told_at + _AGAIN_S:
             self._told_at = now
             with contextlib.suppress(kvlink.KVLinkError):
-                self.kv_mgr.node.release(self._key, stages)
+                self.kv_mgr.node.release(self._key, workers)

@@ -79,10 +79,8 @@ class Sender(BaseKVSender):
             former._give_up_room()
         self._lease = node.publish(messages.lease(room), manager.token, ttl_s=_UNTIL_WE_END_IT_S)
         manager.rooms[room] = self
-        wait_s = envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
-        self._door = node.expect(messages.door(room), manager.token, timeout_s=wait_s)
-        for handle in (self._door, self._lease):
-            handle.add_done_callback(self._changed)
+        self._open_door(envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get())
+        self._lease.add_done_callback(self._changed)
         if server.dp_size == 1 or req.disagg_prefill_dp_rank is not None:
             return
         if not registry.follows_rooms(server):
@@ -93,6 +91,11 @@ class Sender(BaseKVSender):
                 f"room {room} came to DP rank {server.rank.dp_rank}, and its decoder will ask "
                 "another: set SGLANG_DISAGGREGATION_FORCE_QUERY_PREFILL_DP_RANK=1"
             )
+
+    def _open_door(self, wait_s: float) -> None:
+        manager, door = self.kv_mgr, messages.door(self.bootstrap_room)
+        self._door = manager.node.expect(door, manager.token, timeout_s=wait_s)
+        self._door.add_done_callback(self._changed)
 
     def _announce(self) -> None:
         try:
@@ -232,7 +235,11 @@ class Sender(BaseKVSender):
                 self._accept(msgspec.msgpack.decode(door.result().meta, type=messages.Invitation))
             except Exception as error:
                 if not (self._lease and self._lease.done()):
+                    late = isinstance(error, kvlink.DeadlineError) and not self._failed
                     self._fail_in("bootstrap", error)
+                    if late:
+                        with contextlib.suppress(kvlink.KVLinkError):
+                            self._open_door(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get())
         for push in [push for push in self._pushes if push.done()]:
             self._count(push, self._pushes.pop(push))
         if self._state() not in (KVPoll.Success, KVPoll.Failed):
