@@ -134,5 +134,5 @@ def test_a_server_with_a_flag_that_is_not_covered_does_not_start(model):
 
 
 def test_a_server_with_sliding_windows_does_not_start(tmp_path):
-    model = save_model(tmp_path, family="gemma2", sliding_window=64)
+    model = save_model(tmp_path, family="gemma2", sliding_window=64, hidden_act="gelu_pytorch_tanh")
     assert "and not the state SWA of a SWAKVPool" in refusal(model)
