@@ -44,10 +44,14 @@ def fill(node, store, cache, thousands):
 
 def index():
     store_mib = 256
-    with node_in("standalone", store_bytes=store_mib << 20) as store, kvlink.start() as node:
+    with (
+        node_in("standalone", store_bytes=store_mib << 20) as small,
+        node_in("standalone", store_bytes=store_mib << 20) as store,
+        kvlink.start() as node,
+    ):
         cache, tokens = tiny_cache(node), [0] * 32768
 
-        def match_ms():
+        def match_ms(store):
             start = time.perf_counter()
             match = node.match(store.address, kvlink.Prefix(tokens, tag="t")).result()
             took = time.perf_counter() - start
@@ -55,10 +59,10 @@ def index():
             node.release(match.key, match.peer).result()
             return took * 1e3
 
-        fill(node, store, cache, [0])
-        few = statistics.median(match_ms() for _ in range(300))
-        fill(node, store, cache, range(1, 1000))
-        many = statistics.median(match_ms() for _ in range(300))
+        fill(node, small, cache, [0])
+        fill(node, store, cache, range(1000))
+        turns = [(match_ms(small), match_ms(store)) for _ in range(300)]  # under the same load
+        few, many = map(statistics.median, zip(*turns, strict=True))
         chunks = store.status()["store"]["memory"]["chunks"]
         yield row("ms to match 32,768 tokens", many, most=3, chunks=chunks)
         yield row("that, over the same among 1,000 chunks", many / few, most=1.1)
