@@ -101,6 +101,7 @@ class Receiver(BaseKVReceiver):
                     raise kvlink.InvalidRequestError(f"prefill has no DP rank {prefill_dp_rank}")
                 self._peers = prefill.workers[prefill_dp_rank]
             self._prefill = prefill
+            self.kv_mgr.wake()
         except Exception as error:
             self._fail_in("bootstrap", error)
 
@@ -125,6 +126,7 @@ class Receiver(BaseKVReceiver):
         wait_s = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
         trace = messages.traceparent(req)
         self._expect = manager.node.expect(key, regions, timeout_s=wait_s, traceparent=trace)
+        self._expect.add_done_callback(manager.wake)
         if self._peers and not self._expect.done():
             invitation = messages.Invitation(key, messages.prompt(req), prefix, manager.workers)
             self._invitation = manager.node.push(

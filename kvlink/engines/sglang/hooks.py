@@ -11,8 +11,9 @@ from typing import Any
 
 from kvlink.engines.sglang import releases
 
-_IN = "sglang.srt.disaggregation."
+_IN = "sglang.srt."
 _queue, _request = ContextVar[Any]("queue"), ContextVar[Any]("request")
+_worker = ContextVar[Any]("worker", default=None)  # the manager of this thread's scheduler
 
 
 def install(name: str) -> Any:
@@ -30,11 +31,12 @@ def install(name: str) -> Any:
         return original(transfer_backend, class_type)
 
     hooks = {
-        "utils.get_kv_class": classes,
-        "prefill.PrefillBootstrapQueue._init_kv_manager": _note_queue,
-        "decode.DecodePreallocQueue._init_kv_manager": _note_queue,
-        "prefill.PrefillBootstrapQueue.create_sender": _note_request,
-        "decode.DecodePreallocQueue._create_receiver_and_enqueue": _note_request,
+        "disaggregation.utils.get_kv_class": classes,
+        "disaggregation.prefill.PrefillBootstrapQueue._init_kv_manager": _note_queue,
+        "disaggregation.decode.DecodePreallocQueue._init_kv_manager": _note_queue,
+        "disaggregation.prefill.PrefillBootstrapQueue.create_sender": _note_request,
+        "disaggregation.decode.DecodePreallocQueue._create_receiver_and_enqueue": _note_request,
+        "managers.scheduler.Scheduler.on_idle": _rest,
     }
     before = {target: pkgutil.resolve_name(_IN + target) for target in hooks}
     for target, hook in hooks.items():
@@ -65,6 +67,12 @@ def _note_request(
         _request.reset(noted)
 
 
+def _rest(original: Callable[..., Any], scheduler: Any) -> None:
+    original(scheduler)
+    if (worker := _worker.get()) is not None:
+        worker.rest()
+
+
 def _class(kind: str) -> Any:
     from sglang.srt.disaggregation.common.conn import CommonKVBootstrapServer
 
@@ -76,7 +84,8 @@ def _manager(kv_args: Any, mode: Any, *_: Any) -> Any:
     from kvlink.engines.sglang import decode, prefill, server
 
     manager = prefill.Manager if mode.value == "prefill" else decode.Manager
-    return manager(server.describe(_queue.get(), kv_args), kv_args)
+    _worker.set(manager(server.describe(_queue.get(), kv_args), kv_args))
+    return _worker.get()
 
 
 def _sender(mgr: Any, **_: Any) -> Any:

@@ -176,6 +176,7 @@ class Sender(BaseKVSender):
 
     def _changed(self, _: object) -> None:
         self.poll()
+        self.kv_mgr.wake()
 
     def _stop(self, reason: str | None, *, even_if_done: bool = False) -> None:
         """Returns when nothing reads the request's pages, which SGLang may free next."""

@@ -9,26 +9,29 @@ import sglang
 from kvlink.errors import IncompatibleError
 
 _RELEASES = re.compile(r"1\.0\.[1-9]\d*\b.*")
-_IN = "sglang.srt.disaggregation."
+_IN = "sglang.srt."
 
 # What we call or hook, each with the parameters that it must begin with.
 _NAMES = {
-    "utils.get_kv_class": "transfer_backend class_type",
-    "utils.pre_alloc_fill_len": "req",
-    "utils.is_abort_failure_reason": "failure_reason",
-    "prefill.PrefillBootstrapQueue._init_kv_manager": "self",
-    "prefill.PrefillBootstrapQueue.create_sender": "self req",
-    "decode.DecodePreallocQueue._init_kv_manager": "self",
-    "decode.DecodePreallocQueue._create_receiver_and_enqueue": "self req",
-    "base.conn.BaseKVSender.init": "self num_kv_indices aux_index",
-    "base.conn.BaseKVSender.send": "self kv_indices state_indices num_kv_tokens",
-    "base.conn.BaseKVReceiver.init": "self prefill_dp_rank",
-    "base.conn.BaseKVReceiver.send_metadata": (
+    "disaggregation.utils.get_kv_class": "transfer_backend class_type",
+    "disaggregation.utils.pre_alloc_fill_len": "req",
+    "disaggregation.utils.is_abort_failure_reason": "failure_reason",
+    "disaggregation.prefill.PrefillBootstrapQueue._init_kv_manager": "self",
+    "disaggregation.prefill.PrefillBootstrapQueue.create_sender": "self req",
+    "disaggregation.decode.DecodePreallocQueue._init_kv_manager": "self",
+    "disaggregation.decode.DecodePreallocQueue._create_receiver_and_enqueue": "self req",
+    "disaggregation.base.conn.BaseKVSender.init": "self num_kv_indices aux_index",
+    "disaggregation.base.conn.BaseKVSender.send": "self kv_indices state_indices num_kv_tokens",
+    "disaggregation.base.conn.BaseKVReceiver.init": "self prefill_dp_rank",
+    "disaggregation.base.conn.BaseKVReceiver.send_metadata": (
         "self kv_indices aux_index state_indices decode_prefix_len"
     ),
-    "common.conn.CommonKVBootstrapServer": "host port",
-    "common.conn.KVTransferError": "bootstrap_room failure_reason is_from_another_rank",
-    "pp_consensus_store.PPConsensusStore": "pp_size pp_rank pp_group",
+    "disaggregation.common.conn.CommonKVBootstrapServer": "host port",
+    "disaggregation.common.conn.KVTransferError": (
+        "bootstrap_room failure_reason is_from_another_rank"
+    ),
+    "disaggregation.pp_consensus_store.PPConsensusStore": "pp_size pp_rank pp_group",
+    "managers.scheduler.Scheduler.on_idle": "self",
 }
 
 # The schedulers ask a back end for more than its base classes declare, so we read what they ask.
@@ -64,7 +67,7 @@ def require_fit() -> None:
             raise unfit(f"{_IN}{name} cannot be found ({error})") from None
         if found[: len(parameters.split())] != parameters.split():
             raise unfit(f"{_IN}{name} now takes ({', '.join(found)})")
-    for module in ("prefill", "decode", "utils"):
+    for module in ("disaggregation.prefill", "disaggregation.decode", "disaggregation.utils"):
         asked = set(_ASKS.findall(inspect.getsource(pkgutil.resolve_name(_IN + module))))
         if new := asked.difference(_ANSWERED.split(), _ONLY_FOR_WHAT_IS_REFUSED.split()):
             raise unfit(f"{_IN}{module} asks a back end for {', '.join(sorted(new))}")

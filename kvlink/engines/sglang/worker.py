@@ -1,6 +1,7 @@
 """What the managers of both sides have: a daemon, with SGLang's pools as its caches."""
 
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -17,8 +18,12 @@ from kvlink.engines.sglang.stats import Stats, log
 from kvlink.errors import printable
 from kvlink.settings import Role
 
+_REST_S = 0.001
+
 
 class Worker(BaseKVManager):
+    rooms: dict[Any, Any]
+
     def __init__(self, server: Server, kv_args: Any, role: Role) -> None:
         self.server, self.kv_args, pool, rank = server, kv_args, server.pool, server.rank
         self._pages, self._rows = pools.pages(pool, kv_args), pools.rows(server.metadata, kv_args)
@@ -37,6 +42,16 @@ class Worker(BaseKVManager):
         self.executor = ThreadPoolExecutor(16, "kvlink-sglang")
         self.peers = Peers(self.node, self.executor)
         self.stats = Stats(role, server.labels)
+        self._news = threading.Event()
+
+    def rest(self) -> None:
+        """A scheduler with no batch spins on its polls, and takes the GIL from the transfers."""
+        if self.rooms and self._news.wait(_REST_S):
+            self._news.clear()
+
+    def wake(self, _: object = None) -> None:
+        """A poll may have something new to say."""
+        self._news.set()
 
     def register_buffer_to_engine(self) -> None:
         """SGLang calls it again when it takes back memory that it has released."""
