@@ -1,10 +1,11 @@
 """Deadlines. Nothing here reads a clock, so tests jump instead of sleeping."""
 
-import bisect
 import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from sortedcontainers import SortedList
 
 
 @dataclass(slots=True, eq=False)
@@ -17,12 +18,13 @@ class Timer:
 class Timers:
     """`wake` is called when an action becomes due sooner than `next_due` last said.
 
-    They are kept in a sorted list. A heap would have to sweep out cancelled ones, all at once.
+    A heap would have to sweep out cancelled ones all at once, and a plain list would move all the
+    others for each one that goes.
     """
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._sorted: list[tuple[float, int, Timer]] = []
+        self._sorted: SortedList[tuple[float, int, Timer]] = SortedList()
         self._order = itertools.count()
         self._promised = math.inf
         self._urgent: tuple[float, Callable[[], None]] = math.inf, wake
@@ -35,7 +37,7 @@ class Timers:
 
     def at(self, when: float, action: Callable[[], None]) -> Timer:
         timer = Timer(when, next(self._order), action)
-        bisect.insort(self._sorted, (when, timer.order, timer))
+        self._sorted.add((when, timer.order, timer))
         if when < self._promised:
             self._promised = when
             self._wake()
@@ -44,7 +46,7 @@ class Timers:
     def cancel(self, timer: Timer) -> None:
         if timer.action is not None:
             timer.action = None
-            del self._sorted[bisect.bisect_left(self._sorted, (timer.when, timer.order))]
+            self._sorted.remove((timer.when, timer.order, timer))
 
     def pop_due(self, now: float) -> Callable[[], None] | None:
         """The earliest action that is due, which is then forgotten."""
