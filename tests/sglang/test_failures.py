@@ -304,3 +304,15 @@ def test_a_room_on_the_wrong_dp_rank_is_refused():
     with sides({"dp": 2}) as (source, target):
         request = Request(source, target, room=700, dp_ranks=(1, 0)).reaches_prefill()
         assert "came to DP rank 1" in request.prefill_ends()
+
+
+def test_a_refused_invitation_fails_a_request_whose_recompute_is_still_queued():
+    with sides() as (source, target), ThreadPoolExecutor(1) as busy:
+        request = Request(source, target).reaches_decode()
+        (receiver,), (prefill,) = request.receivers, source.managers
+        busy.submit(until, lambda: receiver._failed)
+        receiver.recompute(busy, {})
+        prefill.node.pause()
+        request.allocate()
+        assert "is paused" in request.decode_ends()
+        assert receiver._recompute.cancelled()

@@ -184,6 +184,7 @@ class Receiver(BaseKVReceiver):
         for call in (self._invitation, self._recompute):
             if call is not None and call.done() and isinstance(why := call.exception(), Exception):
                 self._fail_in("bootstrap", why)
+                return  # that may have cancelled the other, whose `exception` would then raise
         if lost := next((peer.lost for peer in self._peers if peer.lost), None):
             self._fail_in("expect" if writing else "bootstrap", lost)
 
