@@ -61,7 +61,9 @@ class Abort(Operation[Report]):
             if self._names is not None and work.account.key not in self._wanted:
                 return
             if work.account.key is not None:
-                self._found[work.account.key] = None
+                # A copy. The original would pin its key's memory until the report is dropped, and
+                # Python would then give all of that back at once, holding the GIL.
+                self._found[work.account.key.encode().decode()] = None
             self._left += 1
             work.ended.then(self._one_ended)
             if isinstance(work, Key):
