@@ -185,7 +185,9 @@ def test_a_transfer_that_meets_a_memory_error_ends_and_the_next_works(pair, monk
     pair.move("pull", src, ([1],), dst, ([2],))
     pull = [pair.to_p(), src.remote([1]), dst.region([2])]
     starve_once(monkeypatch, *place)
-    assert isinstance(pair.d.pull(*pull).exception(WAIT_S), kvlink.KVLinkError | None)
+    # The source may meet it after it has confirmed the first pull, which then costs the second.
+    errors = [error for _ in range(2) if (error := pair.d.pull(*pull).exception(WAIT_S))]
+    assert len(errors) <= 1 and all(isinstance(error, kvlink.KVLinkError) for error in errors)
     pair.d.pull(*pull).result(WAIT_S)
     dst.receives(src, [1], [2])
     dst.verify()
