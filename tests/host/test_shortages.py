@@ -10,7 +10,7 @@ import torch
 import kvlink
 from kvlink.entity.entity import Entity
 from tests.support import kv
-from tests.support.nodes import WAIT_S, Pair, until
+from tests.support.nodes import WAIT_S, Pair, assert_settles, until
 
 SHAPE = 1, (2, 8), torch.uint8
 
@@ -147,6 +147,10 @@ def test_what_a_link_held_is_gone_when_unlink_returns(fleet, mode):
     until(lambda: memfds(theirs) <= before[0], "the peer to let go too")
 
 
+def connections(node):
+    return sum(len(link["entities"]) for link in node.status()["links"])
+
+
 def starve_once(monkeypatch, owner, name):
     real, left = getattr(owner, name), [MemoryError()]
 
@@ -185,9 +189,10 @@ def test_a_transfer_that_meets_a_memory_error_ends_and_the_next_works(pair, monk
     pair.move("pull", src, ([1],), dst, ([2],))
     pull = [pair.to_p(), src.remote([1]), dst.region([2])]
     starve_once(monkeypatch, *place)
-    # The source may meet it after it has confirmed the first pull, which then costs the second.
-    errors = [error for _ in range(2) if (error := pair.d.pull(*pull).exception(WAIT_S))]
-    assert len(errors) <= 1 and all(isinstance(error, kvlink.KVLinkError) for error in errors)
+    assert isinstance(pair.d.pull(*pull).exception(WAIT_S), kvlink.KVLinkError | None)
+    # The source may meet it after it has confirmed the pull, and close that connection only then.
+    assert_settles(pair.p)
+    until(lambda: connections(pair.p) == connections(pair.d), "both ends to agree")
     pair.d.pull(*pull).result(WAIT_S)
     dst.receives(src, [1], [2])
     dst.verify()
