@@ -28,7 +28,6 @@ class _Pool:
         self.grow()
 
     def grow(self) -> None:
-        """Every client calls this now and then, since a thread cannot always be had."""
         if not self._waiting:
             return
         with self._changed, contextlib.suppress(RuntimeError):
@@ -54,4 +53,12 @@ class _Pool:
 
 
 pool = _Pool()
+notices = _Pool()  # for word of a handle's end, which must not wait behind callbacks that block
 os.register_at_fork(after_in_child=pool.__init__)  # type: ignore[misc]
+os.register_at_fork(after_in_child=notices.__init__)  # type: ignore[misc]
+
+
+def grow() -> None:
+    """Every client calls this now and then, since a thread cannot always be had."""
+    notices.grow()
+    pool.grow()

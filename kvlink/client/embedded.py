@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from typing import Any
 
-from kvlink.client.callbacks import pool
+from kvlink.client import callbacks
 from kvlink.client.connection import Connection
 from kvlink.client.handle import Handle
 from kvlink.daemon.daemon import Daemon
@@ -41,7 +41,7 @@ class Embedded(Connection):
     def _tend(self) -> None:
         self._runtime.after(_TEND_S, self._tend)
         collector.note(self, len(self._inbox), self._runtime.now())
-        pool.grow()
+        callbacks.grow()
 
     def post(self, id: int, call: control.Call[Any]) -> None:
         self._inbox.append((id, call))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, Self, TypeVar
 
-from kvlink.client.callbacks import pool
+from kvlink.client.callbacks import notices, pool
 from kvlink.errors import KVLinkError
 from kvlink.runtime.workers import this_thread
 
@@ -118,7 +118,7 @@ class Handle(Future[T]):
             self._condition.release()
         else:
             self._done = True
-            pool.run(self._tell_waiters)
+            notices.run(self._tell_waiters)
         with contextlib.suppress(IndexError):
             while self._wakers:
                 self._wakers.popleft()()

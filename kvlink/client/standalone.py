@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from kvlink import address, errors
-from kvlink.client.callbacks import pool
+from kvlink.client import callbacks
 from kvlink.client.connection import Connection
 from kvlink.client.handle import Handle
 from kvlink.client.sockets import ControlSocket, Received, UnixSocket, ZmqSocket, connect_local
@@ -119,7 +119,7 @@ class Standalone(Connection):
             self.closed = ClosedError("the client ran out of memory, and has closed")
         for received in self._socket.receive(control.PING_S):
             self._take(received)
-        pool.grow()
+        callbacks.grow()
         if isinstance(self._socket, ZmqSocket):
             self._ping()
 

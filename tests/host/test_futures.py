@@ -77,6 +77,22 @@ def test_blocked_callbacks_take_few_threads_and_stop_no_transfer(pair):
     until(lambda: ran == [True] * 400, "every callback")
 
 
+def test_blocked_callbacks_do_not_hide_an_end_that_came_as_a_wait_began(pair):
+    go = threading.Event()
+    *blocking, lease = leases(pair, callbacks.MAX_THREADS + 1)
+    try:
+        for each in blocking:
+            each.add_done_callback(lambda _: go.wait())
+            each.cancel()
+        assert not futures.wait(blocking, WAIT_S).not_done
+        with lease._condition:  # as `futures.wait` has it, while it looks
+            lease.cancel()
+            until(lease.done, "the lease to end")
+        assert futures.wait([lease], WAIT_S).done == {lease}
+    finally:
+        go.set()
+
+
 def test_a_callback_that_found_no_thread_runs_once_there_is_one(pair, monkeypatch):
     (lease,), ran, start = leases(pair, 1), threading.Event(), threading.Thread.start
     until(lambda: all(t.name != "kvlink-callback" for t in threading.enumerate()), "an empty pool")
