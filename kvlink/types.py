@@ -119,7 +119,7 @@ class Region:
 
     `blocks` is a block table: token t lives in `blocks[t // block_size]`, and entries outside
     `tokens` are ignored. It is copied, so the caller may reuse it. `tokens` is a range (n means
-    `range(n)`). `layers` holds global layer ids.
+    `range(n)`). `layers` holds global layer ids. Its attributes are not public.
     """
 
     __slots__ = ("layers", "table", "target", "tokens")
