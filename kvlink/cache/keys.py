@@ -5,11 +5,13 @@ A key is closed first (nobody new can use it), and ends when its last hold has d
 
 import functools
 import itertools
-from collections import OrderedDict, deque
-from collections.abc import Collection, Sequence
+import operator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Protocol
 
 from msgspec.structs import replace
+from sortedcontainers import SortedKeyList
 
 from kvlink.cache import layout as layouts
 from kvlink.cache.holds import Held, Hold
@@ -58,6 +60,7 @@ class Key(Held):
             self.account = Account("expect", now, call.key, call.traceparent)
         self.regions = list(map(narrowed, regions))
         self.caches = {region.cache: region.cache.epoch for region in regions}
+        self.cache_holds: list[Hold] = []
         self.gate, self.ended = Gate(shut=call.gated), Signal()
         self.serial, self.deadline = 0, 0.0
         self.timer: Timer | None = None
@@ -152,6 +155,29 @@ def _outline(regions: tuple[tuple[Layout, bool], ...]) -> tuple[Extent, ...]:
     return tuple(Extent(layout, None, () if none else None, (0, 0), ()) for layout, none in regions)
 
 
+class KeySet:
+    """Keys in order of age. A dict would stall the daemon whenever it grew, or had to be copied."""
+
+    def __init__(self) -> None:
+        self._keys: SortedKeyList[Key, int] = SortedKeyList(key=operator.attrgetter("serial"))
+        self.add, self.remove = self._keys.add, self._keys.remove
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __iter__(self) -> Iterator[Key]:
+        """Those that are here now, and still are when their turn comes."""
+        return self._between(0, self._keys[-1].serial if self._keys else 0)
+
+    def _between(self, after: int, last: int) -> Iterator[Key]:
+        while key := next(self._keys.irange_key(after + 1, last), None):
+            after = key.serial
+            yield key
+
+
+_NO_KEYS = KeySet()
+
+
 class KeyObserver(Protocol):
     def key_added(self, key: Key) -> None: ...
 
@@ -166,9 +192,9 @@ class Keys:
         self._ended: OrderedDict[str, tuple[Extent, ...]] = OrderedDict()
         self._unfinished: deque[int] = deque(maxlen=_REMEMBERED)  # serials that expired unready
         self._fates: OrderedDict[int, str] = OrderedDict()  # by the hash of a name
-        self._holds: dict[Cache, dict[Key, Hold]] = {}
+        self._of: defaultdict[Cache, KeySet] = defaultdict(KeySet)
         self.live: dict[str, Key] = {}
-        self.unended: dict[Key, None] = {}  # the live ones, and closed ones that are still held
+        self.unended = KeySet()  # the live ones, and closed ones that are still held
 
     def check_name(self, name: str) -> None:
         try:
@@ -195,10 +221,12 @@ class Keys:
             region.check(region.extent.held_tokens, written=isinstance(key, Expect))
         if isinstance(key, Expect) and len(key.regions) > 1:
             _require_apart(key.regions)
-        for cache in key.caches:
-            self._holds.setdefault(cache, {})[key] = cache.hold(functools.partial(self.close, key))
         key.serial = next(self._serials)
-        self.live[key.name], self.unended[key] = key, None
+        for cache in key.caches:
+            key.cache_holds.append(cache.hold(functools.partial(self.close, key)))
+            self._of[cache].add(key)
+        self.live[key.name] = key
+        self.unended.add(key)
         self._ended.pop(key.name, None)
         self._fates.pop(hash(key.name), None)
         self._arm(key)
@@ -206,7 +234,7 @@ class Keys:
         self.changed(key)
 
     def _end(self, key: Key) -> None:
-        del self.unended[key]
+        self.unended.remove(key)
         if key.timer is not None:
             self._timers.cancel(key.timer)
         key.account.change(self._runtime.now())
@@ -216,10 +244,11 @@ class Keys:
             key.coverage.end(key.outcome)
         key.ended.fire()
         for cache in key.caches:
-            hold = self._holds[cache].pop(key)
-            if not self._holds[cache]:
-                del self._holds[cache]
-            hold.drop()
+            self._of[cache].remove(key)
+            if not self._of[cache]:
+                del self._of[cache]
+        while key.cache_holds:
+            key.cache_holds.pop().drop()
 
     def changed(self, key: Key) -> None:
         """Its gate has opened further, or more has landed."""
@@ -358,9 +387,9 @@ class Keys:
         if len(self._ended) > _REMEMBERED:
             self._ended.popitem(last=False)
 
-    def of(self, cache: Cache) -> Collection[Key]:
+    def of(self, cache: Cache) -> KeySet:
         """Each has one hold on the cache."""
-        return self._holds.get(cache, {}).keys()
+        return self._of.get(cache, _NO_KEYS)
 
     def info(self, name: str) -> KeyInfo:
         key = self.get(name)

@@ -1,6 +1,8 @@
 """Ending a daemon's work: now (abort), or after a grace period (drain)."""
 
+import io
 import itertools
+import json
 import math
 from collections.abc import Sequence
 
@@ -31,7 +33,9 @@ class Abort(Operation[Report]):
         super().__init__(core.runtime, timeout_s)
         self._core, self._names, self._why = core, names, why
         self._wanted: set[str] = set()
-        self._found: dict[str, None] = {}
+        # The names found, a line each. As strings they would pin the memory of the keys around
+        # them, and Python would later give all of that back at once, holding the GIL.
+        self._lines = io.StringIO()
         self._served: list[Served] = []
         self._left = 0
 
@@ -47,8 +51,8 @@ class Abort(Operation[Report]):
     def _stop_all(self) -> None:
         core = self._core
         links = core.links.inbound.values() if self._names is None else ()
-        work = itertools.chain(core.keys.unended, core.operations, links)
-        self.runtime.for_each(work, lambda each: self.attempt(self._stop, each), self._look)
+        work = itertools.chain(iter(core.keys.unended), [*core.operations, *links])
+        self.runtime.walk(work, lambda each: self.attempt(self._stop, each), self._look)
 
     def _stop(self, work: object) -> None:
         if isinstance(work, Inbound):
@@ -61,9 +65,7 @@ class Abort(Operation[Report]):
             if self._names is not None and work.account.key not in self._wanted:
                 return
             if work.account.key is not None:
-                # A copy. The original would pin its key's memory until the report is dropped, and
-                # Python would then give all of that back at once, holding the GIL.
-                self._found[work.account.key.encode().decode()] = None
+                self._lines.write(f"{json.dumps(work.account.key)}\n")
             self._left += 1
             work.ended.then(self._one_ended)
             if isinstance(work, Key):
@@ -77,12 +79,19 @@ class Abort(Operation[Report]):
     def _look(self) -> None:
         if self._left or any(served.stripes for served in self._served):
             self.runtime.after(_LOOK_S / 10, lambda: self.attempt(self._look))
-        elif self._names is None:
-            self.decide(Report({"aborted": list(self._found), "not_found": []}))
+        else:
+            found: dict[str, None] = {}
+            self._lines.seek(0)
+            names = map(json.loads, self._lines)
+            self.runtime.walk(names, found.setdefault, lambda: self._report(found))
+
+    def _report(self, found: dict[str, None]) -> None:
+        if self._names is None:
+            self.decide(Report({"aborted": list(found), "not_found": []}))
         else:
             asked = dict.fromkeys(self._names)
-            aborted = list(filter(self._found.__contains__, asked))
-            missing = list(itertools.filterfalse(self._found.__contains__, asked))
+            aborted = list(filter(found.__contains__, asked))
+            missing = list(itertools.filterfalse(found.__contains__, asked))
             self.decide(Report({"aborted": aborted, "not_found": missing}))
 
 

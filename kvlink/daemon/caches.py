@@ -98,7 +98,7 @@ class SetTag(Operation[None]):
             _require_unused(self._core, [cache], "set its tag")
             cache.tag, cache.epoch = self._call.tag, cache.epoch + 1
         ended = keys.of(cache) if changed else ()
-        self.runtime.for_each(ended, keys.release, lambda: self.decide(None))
+        self.runtime.walk(iter(ended), keys.release, lambda: self.decide(None))
 
 
 class Sleep(Operation[None]):
@@ -139,7 +139,7 @@ class Sleep(Operation[None]):
             allocation.given_back = True
         keys = itertools.chain.from_iterable(map(core.keys.of, in_use))
         self.pending += 1
-        self.runtime.for_each(keys, core.keys.release, self._spawn)
+        self.runtime.walk(keys, core.keys.release, self._spawn)
 
     def _spawn(self) -> None:
         self.runtime.spawn(lambda: self.off_the_lock(self._work, self.advance))

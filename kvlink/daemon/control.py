@@ -10,6 +10,8 @@ import secrets
 import socket
 from typing import Any
 
+from msgspec import Raw
+
 from kvlink.cache.memory.host import Segment
 from kvlink.daemon.admin import Drain
 from kvlink.daemon.core import Core
@@ -66,7 +68,7 @@ class _Client:
         self._runtime, self.sender, self.heard = core.runtime, sender, core.runtime.now()
         self.token = secrets.token_bytes(_TOKEN_BYTES)
         self.local = sender if isinstance(sender, _UnixPipe) else None
-        self.session = Session(core, drain, self.send)
+        self.session = Session(core, drain, self.send, lambda entry: Raw(control.encode(entry)))
         self.dropped = False
 
     def send(self, id: int, outcome: object) -> None:

@@ -43,7 +43,6 @@ class Core:
         self.entities = EntityTable(settings, runtime, identity)
         self.links = LinkTable(self.entities, paths, monitor)
         self.store = Store(settings, runtime, index, self.keys, monitor.emit) if index else None
-        self._disk = index.disk if index else None
         requests = Requests(self.caches, self.keys, self.admission, self.store)
         self.server = Server(self.links, requests)
         self.copier = Copier(runtime, settings.stripes)
@@ -86,7 +85,7 @@ class Core:
         """Stop everything. It has all ended once `idle`."""
         self.closed = error = self.closed or ClosedError("the daemon has closed")
         self.runtime.for_each(self.operations, lambda operation: operation.fail(error))
-        self.runtime.for_each(self.keys.unended, lambda key: self.keys.close(key, error))
+        self.runtime.walk(iter(self.keys.unended), lambda key: self.keys.close(key, error))
         self.server.close(error)
 
     def idle(self) -> bool:
@@ -95,14 +94,14 @@ class Core:
     def release(self) -> None:
         """After `close`, once idle. Links go last, so that a stopped push can hear its peer."""
         assert self.closed is not None
-        if self._disk is not None:
-            self._disk.stop()
+        if self.store and (disk := self.store.index.disk):
+            disk.stop()
         for link in self.links:
             link.close(self.closed, bye=False)
         self.runtime.for_each(self.caches.caches.values(), self.caches.free)
 
     def released(self) -> bool:
-        if self._disk and not self._disk.stopped:
+        if self.store and (disk := self.store.index.disk) and not disk.stopped:
             return False
         return not (self.caches.caches or self.entities.working or self.links.leaving)
 

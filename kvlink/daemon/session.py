@@ -32,6 +32,7 @@ from kvlink.transfer.transfer import Transfer
 from kvlink.wire import control, peer
 
 Send = Callable[[int, object], None]  # a call's id, and its result or KVLinkError
+Encode = Callable[[object], object]
 
 _NEW_WORK = (
     control.Pull,
@@ -45,8 +46,11 @@ _MAX_ALLOCATING = 256  # each has a thread
 
 
 class Session:
-    def __init__(self, core: Core, drain: admin.Drain, send: Send) -> None:
-        self._core, self._drain, self._send = core, drain, send
+    def __init__(
+        self, core: Core, drain: admin.Drain, send: Send, encode: Encode = lambda entry: entry
+    ) -> None:
+        """`encode` is for the entries of a long answer, which `send` could not encode in time."""
+        self._core, self._drain, self._send, self._encode = core, drain, send, encode
         self._operations: dict[int, Operation[Any]] = {}
         self._keys: dict[int, Key] = {}
         self._caches: dict[int, Cache] = {}
@@ -226,7 +230,7 @@ class Session:
         core.runtime.for_each(
             [*core.links, *core.caches.caches.values()],
             lambda each: status["caches" if isinstance(each, Cache) else "links"].append(
-                each.status()
+                self._encode(each.status())
             ),
             lambda: self._send(id, control.Report(status)),
         )

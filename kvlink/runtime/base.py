@@ -1,9 +1,10 @@
 """What a daemon needs of its machine: a lock, a clock, threads and sockets."""
 
+import itertools
 import logging
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, TypeVar
 
 from kvlink.runtime.channel import Channel
@@ -98,13 +99,21 @@ class Runtime(ABC):
     ) -> None:
         """Call under the lock. A few items are done now, and the rest between others' turns."""
         left = deque(items)  # each goes when it is done, since freeing them all at once takes long
+        self.walk((left.popleft() for _ in range(len(left))), action, then)
+
+    def walk(
+        self, items: Iterator[T], action: Callable[[T], object], then: Action = lambda: None
+    ) -> None:
+        """`for_each` with no copy, so `items` must outlast what others do between the turns."""
 
         def batch() -> bool:
-            for _ in range(min(self.batch, len(left))):
-                action(left.popleft())
-            if not left:
+            room = self.batch
+            for item in itertools.islice(items, room):
+                action(item)
+                room -= 1
+            if room:
                 then()
-            return bool(left)
+            return not room
 
         def rest(more: bool = True) -> None:
             while more:

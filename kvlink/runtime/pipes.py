@@ -170,7 +170,8 @@ class Pipe:
 def packets(body: bytes) -> list[bytes]:
     if len(body) <= PACKET_BYTES:
         return [WHOLE + body]
-    *parts, last = (body[at : at + PACKET_BYTES] for at in range(0, len(body), PACKET_BYTES))
+    view = memoryview(body)
+    *parts, last = (view[at : at + PACKET_BYTES] for at in range(0, len(body), PACKET_BYTES))
     return [*(MORE + part for part in parts), LAST + last]
 
 

@@ -66,6 +66,16 @@ def test_a_lease_expires_on_time_with_no_traffic(world):
     world.assert_clean()
 
 
+def test_a_walk_over_keys_skips_those_that_end_or_come_meanwhile(world):
+    first, second, third = (world.key(Lease, name=name) for name in "abc")
+    walks = [iter(world.keys.unended), iter(world.keys.of(world.kv.cache))]
+    world.key(Lease, name="later")
+    assert [next(walk) for walk in walks] == [first, first]
+    world.keys.release(first)
+    world.keys.release(second)
+    assert [list(walk) for walk in walks] == [[third], [third]]
+
+
 def test_a_renewal_gives_a_whole_life_from_now(world):
     world.key(Lease)
     world.jump(8)

@@ -76,3 +76,11 @@ def test_a_bad_abort_ends_nothing(pair):
     assert pair.p.abort([]) == {"aborted": [], "not_found": []}
     assert keys(pair.p) == ["k"]
     lease.cancel()
+
+
+def test_many_keys_of_any_text_are_reported_as_they_were_named(pair):
+    names = [f'{n}\n\r"\\\0\u2028é😀' for n in range(100)]
+    region = pair.source().region([0])
+    for name in names:
+        pair.p.publish(name, region)
+    assert pair.p.abort(all=True) == {"aborted": names, "not_found": []}
