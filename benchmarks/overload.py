@@ -50,7 +50,7 @@ class Host:
 
     def publish(self):
         region = self.cache.region([0])
-        return until_busy(lambda n: self.node.publish(str(n), region, ttl_s=LIFE_S))
+        return until_busy(lambda n: self.node.publish(f"{n:064}", region, ttl_s=LIFE_S))
 
     def register(self):
         return 2 + until_busy(lambda _: self.views.append(self.node.register(self.spare.tensors)))

@@ -2,15 +2,16 @@
 
 import io
 import itertools
-import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+
+from msgspec import json
 
 from kvlink.cache.keys import Key
 from kvlink.daemon.core import Core
 from kvlink.errors import CancelledError, CapacityError, NotFoundError
 from kvlink.link.inbound import Inbound, Served
-from kvlink.runtime.base import Signal
+from kvlink.runtime.base import Action, Signal, T
 from kvlink.transfer.operation import Operation
 from kvlink.transfer.transfer import Transfer
 from kvlink.wire import control
@@ -32,27 +33,29 @@ class Abort(Operation[Report]):
     def __init__(self, core: Core, timeout_s: float, names: Sequence[str] | None, why: str) -> None:
         super().__init__(core.runtime, timeout_s)
         self._core, self._names, self._why = core, names, why
-        self._wanted: set[str] = set()
+        self._wanted: dict[str, None] = {}
         # The names found, a line each. As strings they would pin the memory of the keys around
         # them, and Python would later give all of that back at once, holding the GIL.
-        self._lines = io.StringIO()
+        self._lines = io.BytesIO()
+        self._found: dict[str, None] = {}
         self._served: list[Served] = []
         self._left = 0
 
     def begin(self) -> None:
-        self.runtime.for_each(
-            self._names or (), lambda n: self.attempt(self._want, n), self._stop_all
-        )
+        self._walk(iter(self._names or ()), self._want, self._stop_all)
+
+    def _walk(self, items: Iterator[T], step: Callable[[T], None], then: Action) -> None:
+        self.runtime.walk(items, lambda item: self.attempt(step, item), lambda: self.attempt(then))
 
     def _want(self, name: str) -> None:
         self._core.keys.check_name(name)
-        self._wanted.add(name)
+        self._wanted[name] = None
 
     def _stop_all(self) -> None:
         core = self._core
         links = core.links.inbound.values() if self._names is None else ()
         work = itertools.chain(iter(core.keys.unended), [*core.operations, *links])
-        self.runtime.walk(work, lambda each: self.attempt(self._stop, each), self._look)
+        self._walk(work, self._stop, self._look)
 
     def _stop(self, work: object) -> None:
         if isinstance(work, Inbound):
@@ -65,7 +68,7 @@ class Abort(Operation[Report]):
             if self._names is not None and work.account.key not in self._wanted:
                 return
             if work.account.key is not None:
-                self._lines.write(f"{json.dumps(work.account.key)}\n")
+                self._lines.write(json.encode(work.account.key) + b"\n")
             self._left += 1
             work.ended.then(self._one_ended)
             if isinstance(work, Key):
@@ -80,19 +83,19 @@ class Abort(Operation[Report]):
         if self._left or any(served.stripes for served in self._served):
             self.runtime.after(_LOOK_S / 10, lambda: self.attempt(self._look))
         else:
-            found: dict[str, None] = {}
             self._lines.seek(0)
-            names = map(json.loads, self._lines)
-            self.runtime.walk(names, found.setdefault, lambda: self._report(found))
+            self._walk(self._lines, self._read, self._report)
 
-    def _report(self, found: dict[str, None]) -> None:
-        if self._names is None:
-            self.decide(Report({"aborted": list(found), "not_found": []}))
-        else:
-            asked = dict.fromkeys(self._names)
-            aborted = list(filter(found.__contains__, asked))
-            missing = list(itertools.filterfalse(found.__contains__, asked))
-            self.decide(Report({"aborted": aborted, "not_found": missing}))
+    def _read(self, line: bytes) -> None:
+        self._found[json.decode(line)] = None
+
+    def _report(self) -> None:
+        report: dict[str, list[str]] = {"aborted": [], "not_found": []}
+        self._walk(
+            iter(self._found if self._names is None else self._wanted),
+            lambda name: report["aborted" if name in self._found else "not_found"].append(name),
+            lambda: self.decide(Report(report)),
+        )
 
 
 class ClearStore(Operation[Report]):

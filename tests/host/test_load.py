@@ -38,9 +38,7 @@ def test_a_peer_is_answered_in_the_middle_of_an_abort_of_many_keys(fleet):
     assert midway and len(abort.result()["aborted"]) == 5000
 
 
-def test_a_short_transfer_overtakes_a_backlog_and_the_long_ones_still_end_in_order(
-    make_pair, fleet, verb
-):
+def test_a_short_transfer_overtakes_a_backlog_and_the_oldest_is_not_starved(make_pair, fleet, verb):
     pair = make_pair("tcp", connections=1)
     src, dst = pair.source(kv.LARGE), pair.poisoned(kv.LARGE)
     relay, ended = fleet.relay(pair.server(verb).address), []
