@@ -140,6 +140,7 @@ class Pipe:
     def _ready(self) -> None:
         self._runtime.finishing()
         with self._runtime.lock:
+            ended = False
             try:
                 waiting = bool(self._outbox)
                 self._flush()
@@ -147,14 +148,16 @@ class Pipe:
                     return
                 if data := self.socket.recv(PACKET_BYTES + 1):
                     self._received(data)
-                if not data or len(self._partial) > self._limit + 2 * PACKET_BYTES:
-                    self.close()
+                ended = not data or len(self._partial) > self._limit + 2 * PACKET_BYTES
             except BlockingIOError:
                 pass
             except OSError:
-                self.close()
+                ended = True
             finally:
-                self._watch()
+                if ended:  # not now: when many hang up together, peers' events wait behind theirs
+                    self._runtime.after(0, self.close)
+                else:
+                    self._watch()
 
     def close(self) -> None:
         if self.socket.fileno() >= 0:
