@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvlink.cache.memory.host import Mapped
 from kvlink.client import arguments
-from kvlink.client.connection import Connection
+from kvlink.client.connection import BULK_S, Connection
 from kvlink.client.handle import Handle
 from kvlink.errors import ClosedError
 from kvlink.types import BlockIds, Region, Tokens, whole_number
@@ -16,11 +16,9 @@ from kvlink.wire.peer import Layout
 if TYPE_CHECKING:
     import torch
 
-_SLEEP_S = 600.0
-
 
 def set_asleep(daemon: Connection, cache_id: int, *, asleep: bool) -> None:
-    daemon.call(control.Sleep(_SLEEP_S, cache_id, asleep), _SLEEP_S)
+    daemon.call(control.Sleep(BULK_S, cache_id, asleep), BULK_S)
 
 
 class Cache:
@@ -44,7 +42,7 @@ class Cache:
 
     @tag.setter
     def tag(self, tag: str) -> None:
-        self._daemon.call(control.SetTag(self.id, arguments.tag(tag)))
+        self._daemon.call(control.SetTag(self.id, arguments.tag(tag)), BULK_S)
         self._tag = tag
 
     def region(

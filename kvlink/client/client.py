@@ -16,7 +16,7 @@ from kvlink.cache.memory.host import Mapped, Segment
 from kvlink.client import arguments
 from kvlink.client.arguments import Named, Peers, Regions
 from kvlink.client.cache import Cache, CacheInfo
-from kvlink.client.connection import DAEMON_S, Connection
+from kvlink.client.connection import BULK_S, DAEMON_S, Connection
 from kvlink.client.handle import Handle
 from kvlink.client.readiness import DeviceEvent, Readiness
 from kvlink.client.transfers import Lease, Transfer
@@ -41,7 +41,6 @@ if TYPE_CHECKING:
 
     from kvlink.client.tensors import Entry
 
-_ALLOCATE_S = 600.0
 _MAX_KEYS = 1 << 20
 _DRAIN_S = 1e9  # for the default grace period, which only the daemon knows
 
@@ -130,7 +129,7 @@ class Client:
         device, export = devices.resolve(device), not self._daemon.embedded
         uuid = devices.accelerator(device).uuid if export and device != "cpu" else ""
         call = control.Allocate(layout, arguments.tag(tag), device, export, uuid)
-        allocated = self._daemon.call(call, _ALLOCATE_S)
+        allocated = self._daemon.call(call, BULK_S)
         try:
             whole: Mapped | torch.Tensor
             if allocated.exported is not None:
@@ -170,7 +169,7 @@ class Client:
             axes = list(itertools.compress(axes, kept))
         layout = layouts.describe(forms, len(entries), axes, block_size, shard)
         call = self._registration(layout, arguments.tag(tag), memory)
-        allocated = self._daemon.call(call, _ALLOCATE_S)
+        allocated = self._daemon.call(call, BULK_S)
         self._caches[allocated.cache_id] = CacheInfo(layout, memory.device, None)
         return Cache(self._daemon, allocated.cache_id, entries, tag, self._caches)
 
@@ -358,8 +357,8 @@ class Client:
         """Have this daemon's store forget a tag, or with `all` everything. Returns the chunks."""
         if (tag is None) != bool(all):
             raise InvalidRequestError("clear_store takes either a tag or all=True")
-        call = control.ClearStore(_ALLOCATE_S, None if tag is None else arguments.tag(tag))
-        return int(self._daemon.call(call, _ALLOCATE_S).data["chunks"])
+        call = control.ClearStore(BULK_S, None if tag is None else arguments.tag(tag))
+        return int(self._daemon.call(call, BULK_S).data["chunks"])
 
     def renew(self, key: str, peers: Peers | None = None, *, timeout_s: float = 10) -> Handle[None]:
         """Start a key's time again, here or at `peers`."""
@@ -393,7 +392,7 @@ class Client:
             several = isinstance(keys, Iterable) and not isinstance(keys, str | bytes)
             given = at_most("keys", keys, _MAX_KEYS) if several else [keys]
             names = tuple(arguments.text("a key", key) for key in given)  # type: ignore[arg-type]
-        return self._daemon.call(control.Abort(DAEMON_S, names)).data
+        return self._daemon.call(control.Abort(BULK_S, names), BULK_S).data
 
     def drain(self, grace_s: float | None = None) -> dict[str, list[str]]:
         """Take no new work, and wait until every key and transfer has ended. `serve` then exits.

@@ -19,6 +19,7 @@ from kvlink.wire import control
 R = TypeVar("R")
 
 DAEMON_S = 30.0  # for an answer that needs no peer
+BULK_S = 600.0  # for one whose work grows with memory or with the number of keys
 _GRACE_S = 2.0  # past a call's own deadline, before we stop waiting for the daemon to say so
 
 
