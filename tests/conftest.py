@@ -24,7 +24,12 @@ LARGE = {"small_bytes": 0, "stripes": 3}
 WAYS = {"tcp": ("tcp", LARGE), "local": ("local", LARGE), "small": ("local", {})}
 # Of the six cases of `any_pair`, the quick tests take each way once, and each mode.
 QUICK_PAIRS = {("embedded", "tcp"), ("standalone", "local"), ("embedded", "small")}
-SLOW_TESTS = {"test_an_invariant_broken_on_purpose_is_caught"}
+# These are slow, but not marked so, since a fabric's suite takes only the tests that have no mark.
+SLOW_TESTS = {
+    "test_8_threads_that_submit_and_cancel_500_times_each_get_their_own_replies",
+    "test_four_kinds_of_layer_move_as_one_request",
+    "test_the_usual_axis_orders_reach_each_other",
+}
 
 
 def pytest_addoption(parser):
@@ -57,8 +62,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         pair = params.get("mode"), params.get("any_pair")
-        other_pair = plain and all(pair) and pair not in QUICK_PAIRS
-        if other_pair or item.get_closest_marker("full") or item.originalname in SLOW_TESTS:
+        slow = (all(pair) and pair not in QUICK_PAIRS) or item.originalname in SLOW_TESTS
+        if (plain and slow) or item.get_closest_marker("full"):
             item.add_marker(pytest.mark.slow)
 
 

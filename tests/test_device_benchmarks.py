@@ -69,13 +69,14 @@ def test_each_target_is_judged_against_the_fastest_rival_that_was_timed(imported
     ]
 
 
+@pytest.mark.slow
 def test_with_no_accelerator_the_check_says_so():
     done = run("scripts/device-check", CUDA_VISIBLE_DEVICES="")
     assert (done.returncode, done.stdout) == (2, "")
     assert "finds no accelerator" in done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_comparison_times_kvlink_beside_a_limit_and_an_engine(tmp_path):
     names, output = ["kvlink-embedded-local", "limit-ipc-kernel"], tmp_path / "rows"
     command = "benchmarks/device_compare.py", "--small", "-o", output, *names

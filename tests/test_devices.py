@@ -20,6 +20,7 @@ def run_on(device, *arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_kv_moves_on_an_npu():
     run_on("npu", "tests/transport/test_contract.py", "-k", QUICK)
 

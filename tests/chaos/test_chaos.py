@@ -31,7 +31,9 @@ def test_nothing_is_wrong_stuck_or_lost_under_every_kind_of_fault():
     assert not any(store["damaged_chunks"] for store in report["stores"].values())
 
 
-@pytest.mark.parametrize("bug", ["early-release", "early-failure"])
+@pytest.mark.parametrize(
+    "bug", ["early-release", pytest.param("early-failure", marks=pytest.mark.full)]
+)
 def test_a_daemon_that_gives_blocks_back_too_soon_fails_the_run(bug):
     code, report = chaos("--sabotage", bug)
     assert code == 1
@@ -39,6 +41,7 @@ def test_a_daemon_that_gives_blocks_back_too_soon_fails_the_run(bug):
     assert report["violations"][0].startswith(("wrong byte", "late write"))
 
 
+@pytest.mark.full
 def test_a_store_that_serves_another_prefix_fails_the_run():
     code, report = chaos("--sabotage", "unread-chunk")
     assert code == 1

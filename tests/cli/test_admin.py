@@ -10,6 +10,8 @@ import torch
 import kvlink
 from tests.support.nodes import until
 
+pytestmark = pytest.mark.slow  # each starts several processes
+
 
 @pytest.fixture
 def node(shell):
@@ -122,7 +124,6 @@ def test_a_bad_peer_is_one_line_that_names_it(shell, node):
     assert "is not an address" in shell.fails("link", "no\nport")
 
 
-@pytest.mark.slow
 def test_no_daemon_is_one_line_that_names_the_endpoint(shell):
     control = f"ipc://{shell.folder}/nobody"
     assert control in shell.fails("status", "--control", control)

@@ -13,6 +13,8 @@ from kvlink.wire import control as calls
 from tests.support.devices import standin_environment
 from tests.support.nodes import until
 
+pytestmark = pytest.mark.slow  # each starts several processes
+
 SHAPE = ("--layers", 3, "--heads", 3, "--head-size", 5, "--tokens", 100, "--repeats", 2)
 LAYOUT = layouts.describe([layouts.Form.dense("uint8", 1, (4, 64))], 2, "block *", None, None)
 
@@ -30,8 +32,7 @@ def test_with_no_address_it_measures_a_daemon_of_its_own(shell):
     assert not list(shell.folder.glob("kvlink-*"))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("device", ["cuda", "npu"])
+@pytest.mark.parametrize("device", ["cuda", pytest.param("npu", marks=pytest.mark.full)])
 def test_on_a_device_it_measures_device_ipc(shell, device):
     env = standin_environment(device) | {"KVLINK_SMALL_BYTES": 0}
     report = shell.json("bench", *SHAPE, "--device", device, **env)
@@ -39,7 +40,7 @@ def test_on_a_device_it_measures_device_ipc(shell, device):
     assert (report["paths"], report["why"]) == (["device_ipc"], "")
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_peers_blocks_come_from_its_host_to_our_device(shell):
     with kvlink.start() as source:
         asked = "bench", source.address, *SHAPE, "--device", "npu"

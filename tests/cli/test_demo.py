@@ -86,6 +86,7 @@ def test_the_decoder_gives_the_tokens_of_one_process(shell, real):
     assert not left_behind(shell)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("device", ["cuda", "npu"])
 def test_a_real_models_kv_crosses_device_ipc_and_gives_the_tokens_of_one_process(
     shell, real, device
@@ -98,6 +99,7 @@ def test_a_real_models_kv_crosses_device_ipc_and_gives_the_tokens_of_one_process
     assert not left_behind(shell)
 
 
+@pytest.mark.full
 def test_it_shows_the_text_bytes_time_and_transport_as_plain_text(shell, real):
     prompt = "[bold]One\x1b[2J, two,"
     shown = shell.text("demo", "--prompt", prompt, "--max-new-tokens", 1, "--transport", "tcp")
@@ -111,6 +113,7 @@ def test_it_shows_the_text_bytes_time_and_transport_as_plain_text(shell, real):
     assert "the same as one-process generation" in rows["check"]
 
 
+@pytest.mark.full
 def test_it_runs_a_llama_with_grouped_heads_from_a_folder(shell, llama_folder):
     report = shell.json("demo", "--model", llama_folder, "--max-new-tokens", 7)
     assert report["matches"] is True
@@ -133,6 +136,7 @@ def test_spoiled_kv_fails_the_check(shell, real):
     assert "but one process gives" in err
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

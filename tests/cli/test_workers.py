@@ -4,6 +4,8 @@ import pytest
 
 from kvlink.daemon import folder
 
+pytestmark = pytest.mark.slow  # each starts several processes
+
 NAMES = ["host/decode/0", "host/prefill/0", "host/prefill/1"]
 
 

@@ -41,6 +41,7 @@ def test_a_client_maps_the_daemons_own_memory(pair):
     assert ours in [file for _, file in files(pair.served[0].pid)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("killed", [False, True], ids=["exits", "is killed"])
 def test_published_kv_outlives_the_process_that_made_it(pair, fleet, killed):
     engine = fleet.python("-c", ENGINE, pair.served[0].control)

@@ -10,6 +10,7 @@ import pytest
 import kvlink
 from kvlink.settings import FABRICS
 from tests.support.nodes import ROOT
+from tests.support.tiers import tiered
 
 MODULES = {"nixl": ["nixl_cu12", "nixl_cu13"], "mooncake": ["mooncake"]}
 TCP_MODES = {"UCX_TLS": "tcp", "MC_FORCE_TCP": "1", "GLOG_minloglevel": "2"}
@@ -23,9 +24,8 @@ SUITES = [
 ]
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("name", FABRICS)
+@pytest.mark.parametrize("name", tiered(FABRICS, quick=0, slow=1))
 def test_the_contract_store_resharding_and_fault_tests_pass_over(name):
     if not any(map(importlib.util.find_spec, MODULES[name])) and "CI" not in os.environ:
         pytest.skip(f"needs the {name} extra")

@@ -10,6 +10,8 @@ import kvlink
 from tests.support import kv
 from tests.support.nodes import WAIT_S
 
+pytestmark = pytest.mark.slow  # most start a process that loads torch
+
 MIB = 1 << 20
 
 ABSURD = {

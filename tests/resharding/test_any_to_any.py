@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.resharding.groups import AXES, HND, MLA, NHD, Deployment, Model
+from tests.support.tiers import tiered
 
 DTYPES = [torch.float8_e4m3fn, torch.bfloat16, torch.float16, torch.float32]
 APART = "block token head dim"
@@ -35,9 +36,7 @@ def any_deployment(rng, model):
     )
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=pytest.mark.slow if n >= 20 else ()) for n in range(150)]
-)
+@pytest.mark.parametrize("seed", tiered(range(150), quick=20, slow=30))
 def test_a_random_deployment_reaches_any_other(cluster, verb, seed):
     rng = random.Random(seed)
     dim = rng.choice([1, 5, 16, 256])

@@ -18,6 +18,7 @@ from kvlink.transfer.operation import Operation
 from kvlink.wire.peer import Confirm
 from tests.simulation.engine import Broken
 from tests.simulation.world import World
+from tests.support.tiers import tiered
 
 ACTIONS = 200
 
@@ -27,6 +28,7 @@ def quiet(caplog):
     caplog.set_level(logging.ERROR, "kvlink")
 
 
+@pytest.mark.slow
 def test_the_invariants_hold_and_every_outcome_is_reached(caplog):
     seen = sum((World(seed).run(ACTIONS).seen for seed in range(12)), collections.Counter())
     wanted = {f"Publish {how}" for how in ("pulled", "released", "expired")} | {"restart"}
@@ -39,8 +41,7 @@ def test_the_invariants_hold_and_every_outcome_is_reached(caplog):
     assert not caplog.records
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(12, 200))
+@pytest.mark.parametrize("seed", tiered(range(12, 200), quick=2, slow=36))
 def test_the_invariants_hold_on_many_more_seeds(seed, caplog):
     assert World(seed).run(ACTIONS).seen["Pull ok"]
     assert not caplog.records
@@ -84,6 +85,7 @@ def lease_never_expires(patch):
     patch.setattr(Keys, "_expire", lambda keys, key: None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("invariant", "fault"),
     [

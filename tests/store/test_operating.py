@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
 import kvlink
@@ -14,6 +15,7 @@ from tests.support.nodes import WAIT_S
 from tests.support.store import CHUNK, SPEC, matched, prefix, save, settings
 
 
+@pytest.mark.slow
 def test_the_command_and_the_metrics_show_the_store_and_a_tag_stays_text(fleet):
     served, node, tag = fleet.serve(metrics="127.0.0.1:0", **settings()), fleet.node(), "[b]\x1b[2J"
     save(node, served, kv.source(node, SPEC.but(tag=tag)), prefix(1, 3, tag))

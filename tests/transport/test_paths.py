@@ -81,6 +81,7 @@ def test_local_maps_allocated_sources_and_reads_registered_ones(make_pair, verb,
     dst.verify()
 
 
+@pytest.mark.slow
 def test_local_reads_the_tensors_of_an_engine_in_another_process(fleet):
     address, cache_id = fleet.python("-c", ENGINE).said()
     node = fleet.node()
@@ -172,6 +173,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.slow
 def test_a_forked_child_keeps_only_the_memory_under_its_tensors(fleet):
     src = kv.source(peer := fleet.node("standalone", small_bytes=0))
     parent = fleet.python("-c", FORKS, peer.address, src.cache.id)
