@@ -131,8 +131,8 @@ class Region:
         tokens: Tokens = None,
         layers: Iterable[int] | None = None,
     ) -> None:
-        target = cache_id_or_key
-        self.target = target if isinstance(target, str) else whole_number("a cache id", target)
+        of = cache_id_or_key
+        self.target = str.__str__(of) if isinstance(of, str) else whole_number("a cache id", of)
         self.table = None if blocks is None else _block_table(blocks)  # little-endian int64
         self.tokens = None if tokens is None else _token_range(tokens)
         self.layers = None if layers is None else layer_list("layers", layers)
@@ -212,7 +212,8 @@ class Prefix:
             )
         if not isinstance(extras, Mapping | None):
             raise InvalidRequestError(f"extras must map positions to text or bytes: {extras!r:.80}")
-        self.tag, self._tokens, self._salt = tag, _token_ids(token_ids), _digest("salt", salt)
+        self.tag = str.__str__(tag)
+        self._tokens, self._salt = _token_ids(token_ids), _digest("salt", salt)
         self._extras = tuple(sorted(
             (whole_number("a position in extras", at), _digest("an extra", extra))
             for at, extra in at_most("extras", (extras or {}).items(), MAX_EXTRAS)

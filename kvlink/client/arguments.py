@@ -32,11 +32,11 @@ def text(name: str, value: str) -> str:
             value.encode()
         except UnicodeEncodeError:
             raise InvalidRequestError(f"{name} is not valid Unicode: {value!r:.80}") from None
-    return value
+    return str.__str__(value)  # a plain one, since msgspec encodes no subclass, such as numpy's
 
 
 def tag(value: str) -> str:
-    if len(text("tag", value)) > _MAX_TAG:
+    if len(value := text("tag", value)) > _MAX_TAG:
         raise InvalidRequestError(
             f"a tag of {len(value)} characters is over the limit of {_MAX_TAG}: use its hash"
         )
@@ -52,7 +52,7 @@ def prefix(value: Prefix) -> wire.Prefix:
 
 def traceparent(value: str | None) -> str | None:
     if value is None or (isinstance(value, str) and re.match(TRACEPARENT, value)):
-        return value
+        return value and text("traceparent", value)
     raise InvalidRequestError(
         "traceparent must be 00-TRACE-PARENT-FLAGS, of 32, 16 and 2 lower-case hex digits, "
         f"with neither id all zeros: {value!r:.80}"

@@ -93,7 +93,7 @@ class Pipe:
         self._runtime, self.socket, self._handler = runtime, sock, handler
         self._limit, self._backlog = limit, backlog
         self._outbox: deque[tuple[bytes, Sequence[int]]] = deque()
-        self._partial = bytearray()
+        self._partial, self._ended = bytearray(), False
         self.reads = True  # False once our end is shut for reading, and only a hang-up is awaited
         sock.setblocking(False)
         self._watch()
@@ -133,14 +133,13 @@ class Pipe:
         return True
 
     def _watch(self) -> None:
-        if self.socket.fileno() >= 0:
+        if self.socket.fileno() >= 0 and not self._ended:
             wanted = {"readable": self.reads, "writable": bool(self._outbox), "half": self.reads}
             self._runtime.watch(self.socket, self._ready, **wanted)
 
     def _ready(self) -> None:
         self._runtime.finishing()
         with self._runtime.lock:
-            ended = False
             try:
                 waiting = bool(self._outbox)
                 self._flush()
@@ -148,16 +147,17 @@ class Pipe:
                     return
                 if data := self.socket.recv(PACKET_BYTES + 1):
                     self._received(data)
-                ended = not data or len(self._partial) > self._limit + 2 * PACKET_BYTES
+                self._ended = not data or len(self._partial) > self._limit + 2 * PACKET_BYTES
             except BlockingIOError:
                 pass
             except OSError:
-                ended = True
+                self._ended = True
             finally:
-                if ended:  # not now: when many hang up together, peers' events wait behind theirs
-                    self._runtime.after(0, self.close)
-                else:
-                    self._watch()
+                self._watch()
+                # As the first timer. If we closed it here, then when many hang up together, the
+                # events of peers would wait behind all of that.
+                if self._ended:
+                    self._runtime.timers.at(0, self.close)
 
     def close(self) -> None:
         if self.socket.fileno() >= 0:

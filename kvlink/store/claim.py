@@ -10,7 +10,7 @@ from kvlink.wire.peer import Layout
 _MOST_GAPS = 64  # of one save. A later save fills the rest
 
 
-class Claim:
+class ChunkClaim:
     """Of a prefix's chunks, which have `ids`, the rank offers those from `start` on."""
 
     def __init__(self, index: Index, tag: Tag, rank: Layout, ids: list[bytes], start: int) -> None:

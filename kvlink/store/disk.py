@@ -23,7 +23,7 @@ _TURN_BYTES, _TURN_CHUNKS = 16 << 20, 256  # written between two looks for a rea
 Loaded = Callable[[bool], None]
 
 
-class Owner(Protocol):
+class Catalog(Protocol):
     counts: Counter[str]
 
     def forget(self, chunk: Chunk) -> None: ...
@@ -38,7 +38,7 @@ def _size(chunk: Chunk) -> int:
 
 class DiskTier:
     def __init__(
-        self, folder: Folder, nbytes: int, runtime: Runtime, memory: MemoryTier, owner: Owner
+        self, folder: Folder, nbytes: int, runtime: Runtime, memory: MemoryTier, owner: Catalog
     ) -> None:
         self.folder, self.nbytes, self.used_bytes = folder, nbytes, 0
         self._runtime, self._memory, self._owner = runtime, memory, owner

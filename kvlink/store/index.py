@@ -16,7 +16,7 @@ from kvlink.store.chunks import Chunk, Tag
 from kvlink.store.disk import DiskTier
 from kvlink.store.folder import FAILURES, Description, Folder, describe
 from kvlink.store.geometry import Geometry
-from kvlink.store.memory import MemoryTier, Paths
+from kvlink.store.memory import MemoryTier, Registrar
 from kvlink.wire.peer import Layout
 
 COUNTS = {
@@ -41,7 +41,7 @@ class Draft(msgspec.Struct):
 
 
 class Index:
-    def __init__(self, settings: Settings, runtime: Runtime, paths: Paths) -> None:
+    def __init__(self, settings: Settings, runtime: Runtime, paths: Registrar) -> None:
         self._runtime, self.chunk_tokens = runtime, settings.store_chunk_tokens
         self.tags: dict[str, Tag] = {}
         self.drafts: dict[Chunk, Draft] = {}

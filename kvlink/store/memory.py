@@ -28,14 +28,14 @@ _FREE, _INNER, _FIRST = 0, 1, 2  # of a granule
 _LEAD_BYTES = 128
 
 
-class Paths(Protocol):
+class Registrar(Protocol):
     def prepare(self, memory: Memory) -> None: ...
 
     def forget(self, memory: Memory) -> None: ...
 
 
 class MemoryTier:
-    def __init__(self, nbytes: int, paths: Paths) -> None:
+    def __init__(self, nbytes: int, paths: Registrar) -> None:
         self.nbytes, self.used_bytes, self._paths = nbytes, 0, paths
         self.granule = max(64, 1 << (nbytes // _MOST_GRANULES).bit_length())
         self._segment = Segment("kvlink-store", _LEAD_BYTES + nbytes)

@@ -15,7 +15,7 @@ from kvlink.errors import BusyError, CapacityError, IncompatibleError
 from kvlink.runtime.base import Runtime
 from kvlink.settings import Settings
 from kvlink.store.chunks import Chunk, Tag, chunk_ids, store_key
-from kvlink.store.claim import Claim
+from kvlink.store.claim import ChunkClaim
 from kvlink.store.geometry import Geometry, whole_block
 from kvlink.store.index import Index
 from kvlink.types import TokenRange
@@ -50,7 +50,7 @@ class Store:
             admit()
             if (tag := index.tag(name, geometry)).geometry.block != geometry.block:
                 raise BusyError(f"tag {name!r:.200} has just got another layout: save again")
-            return self._expect(request, view, Claim(index, tag, rank, ids, start))
+            return self._expect(request, view, ChunkClaim(index, tag, rank, ids, start))
 
     def _geometry(self, name: str, block: Layout) -> Geometry:
         if (tag := self.index.tags.get(name)) is None:
@@ -74,7 +74,7 @@ class Store:
         while disk and nbytes and disk.unwritten_bytes > room and time.monotonic() < deadline:
             time.sleep(_LOOK_S)
 
-    def _expect(self, request: Reserve, view: tuple[Layout, Memory], claim: Claim) -> Reserved:
+    def _expect(self, request: Reserve, view: tuple[Layout, Memory], claim: ChunkClaim) -> Reserved:
         if not claim.gaps:
             claim.end(landed=False)
             return Reserved(())

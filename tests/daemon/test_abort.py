@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import kvlink
@@ -76,6 +77,16 @@ def test_a_bad_abort_ends_nothing(pair):
     assert pair.p.abort([]) == {"aborted": [], "not_found": []}
     assert keys(pair.p) == ["k"]
     lease.cancel()
+
+
+def test_a_subclass_of_str_is_as_good_as_a_str(pair):
+    src, dst, (kept, pulled) = pair.source(), pair.poisoned(), np.array(["kept", "pulled"])
+    src.cache.tag = dst.cache.tag = np.str_("weights")
+    for key in (kept, pulled):
+        pair.p.publish(key, src.region([1]))
+    pair.d.pull(np.str_(pair.p.address), pulled, dst.region([2])).result(WAIT_S)
+    until(lambda: keys(pair.p) == ["kept"], "the pulled key to end")
+    assert pair.p.abort(all=True)["aborted"] == ["kept"]
 
 
 def test_many_keys_of_any_text_are_reported_as_they_were_named(pair):

@@ -56,14 +56,14 @@ def test_the_interpreted_kernel_reshards_at_once_and_by_chunks(kernel, monkeypat
         dst.verify()
 
     dst.poison()
-    plan = kernel.Plan(source, target)
+    plan = kernel.Launch(source, target)
     plan.launch(plan.table.ctypes.data, 0, source.nbytes, far=seed % 2 == 0)
     verify()
 
     dst.poison()
     step, scratch = 16 * rng.randint(5, 20), torch.full((400,), 7, dtype=torch.uint8)
     packed = source.packed(scratch.data_ptr())
-    gather, scatter = kernel.Plan(source, packed), kernel.Plan(packed, target)
+    gather, scatter = kernel.Launch(source, packed), kernel.Launch(packed, target)
     for start in range(0, source.nbytes, step):
         stop = min(start + step, source.nbytes)
         gather.launch(gather.table.ctypes.data, start, stop, (0, -start))

@@ -16,9 +16,9 @@ from kvlink.transport.copy.rows import Rows
 from kvlink.types import Ints
 
 if TYPE_CHECKING:
-    from kvlink.transport.copy.kernel import Plan
+    from kvlink.transport.copy.kernel import Launch
 
-Kernel = Callable[[Runs, Runs], "Plan"]
+Kernel = Callable[[Runs, Runs], "Launch"]
 
 
 @dataclass(slots=True)
@@ -69,7 +69,7 @@ class Lane:
         self._upload.sent = self.mark()
         return self._table
 
-    def plan(self, source: Runs, target: Runs) -> "Plan | None":
+    def plan(self, source: Runs, target: Runs) -> "Launch | None":
         plan = self._kernel(source, target) if self._kernel else None
         return plan if plan and len(plan.table) <= len(self._table) else None
 

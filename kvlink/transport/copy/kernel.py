@@ -66,7 +66,7 @@ move: Any = triton.jit(_move, do_not_specialize=range(6))
 COMPILED = isinstance(move, triton.JITFunction)
 
 
-class Plan:
+class Launch:
     """What the kernel needs to move a stream from `source` to `target`."""
 
     def __init__(self, source: Runs, target: Runs) -> None:

@@ -59,12 +59,12 @@ class Pinned:
         kernel = None
         if device.runs_triton:
             try:
-                from kvlink.transport.copy.kernel import COMPILED, Plan
+                from kvlink.transport.copy.kernel import COMPILED, Launch
             except ImportError as error:
                 why = str(error)
             else:
-                why = self._tried(name, Plan) if COMPILED else "TRITON_INTERPRET is set"
-                kernel = None if why else Plan
+                why = self._tried(name, Launch) if COMPILED else "TRITON_INTERPRET is set"
+                kernel = None if why else Launch
             if why:
                 log.warning("%s uses torch's kernels, which are slower than ours: %s", name, why)
         for number, (slot, upload) in enumerate(zip(self._slots, self._uploads, strict=True)):
