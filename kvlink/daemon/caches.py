@@ -1,6 +1,7 @@
 """A client's calls about caches. The memory itself changes hands off the lock."""
 
 import itertools
+import time
 from collections.abc import Sequence
 
 from kvlink.cache import layout as layouts
@@ -76,12 +77,16 @@ def _view(parent: Cache, call: control.Alias) -> Memory:
     return allocation.memory(offsets)
 
 
-def _require_unused(core: Core, caches: Sequence[Cache], advice: str) -> None:
+def _served(core: Core) -> set[Cache | None]:
     """A peer's transfer holds nothing between two stripes, but it is running all the same."""
-    links = core.links.inbound.values()
-    served = {id for link in links for each in link.transfers() for id in each.caches}
+    transfers = (each for link in core.links.inbound.values() for each in link.transfers())
+    return {core.caches.caches.get(id) for each in transfers for id in each.caches}
+
+
+def _require_unused(core: Core, caches: Sequence[Cache], advice: str) -> None:
+    served = _served(core)
     for cache in caches:
-        if (cache.holds and len(cache.holds) > len(core.keys.of(cache))) or cache.id in served:
+        if len(cache.holds) > len(core.keys.of(cache)) or cache in served:
             raise BusyError(f"cache {cache.id} has transfers running: {advice} when they end")
 
 
@@ -117,8 +122,8 @@ class Sleep(Operation[None]):
     def begin(self) -> None:
         core, cache = self._core, self._core.caches.find(self._id)
         allocation = cache.memory.allocation
-        sharers = core.caches.sharing(cache)
-        in_use = [each for each in sharers if each.holds or not each.settled.fired]
+        sharers, served = core.caches.sharing(cache), _served(core)
+        in_use = [it for it in sharers if it.holds or not it.settled.fired or it in served]
         if not all(each.settled.fired for each in in_use):
             raise BusyError(f"cache {cache.id} is going to sleep or waking: try again after that")
         if allocation is None or not (cache.owner if self._asleep else allocation.given_back):
@@ -129,7 +134,7 @@ class Sleep(Operation[None]):
         else:
             if allocation is not None:
                 allocation.require_returnable()
-            _require_unused(core, sharers, "put it to sleep")
+            _require_unused(core, in_use, "put it to sleep")
         self._allocation, self._caches = allocation, sharers
         self._holds = [each.hold(lambda _: None) for each in in_use if each.freed]
         for each in sharers:
@@ -147,8 +152,11 @@ class Sleep(Operation[None]):
     def _work(self) -> None:
         if not self._asleep and self._allocation is not None:
             self._allocation.take_back()
-        for each in self._caches:  # a path would keep the old pages, and go on serving them
+        for count, each in enumerate(self._caches, 1):
+            # A path would keep the old pages, and go on serving them.
             (self._core.paths.forget if self._asleep else self._core.paths.prepare)(each.memory)
+            if count % self.runtime.batch == 0:
+                time.sleep(0)  # or each other thread waits a whole switch interval for the GIL
         if self._asleep and self._allocation is not None:
             self._allocation.give_back()
 
@@ -156,7 +164,7 @@ class Sleep(Operation[None]):
         if self._allocation is not None:
             self._allocation.given_back = self._asleep
         self.pending += 1
-        self.runtime.for_each(self._caches, self._mark, self._marked)
+        self.runtime.walk(iter(self._caches), self._mark, self._marked)
 
     def _mark(self, cache: Cache) -> None:
         cache.asleep = self._asleep

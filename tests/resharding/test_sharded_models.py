@@ -51,7 +51,7 @@ def one_process(kind):
 
 @pytest.mark.parametrize(
     ("kind", "prefill", "decode", "verb"),
-    [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES],
+    [pytest.param(*case, marks=() if case in QUICK else pytest.mark.full) for case in CASES],
 )
 def test_sharded_ranks_give_the_tokens_of_one_process(kind, prefill, decode, verb):
     whole, tokens = one_process(kind)

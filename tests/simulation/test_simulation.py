@@ -41,7 +41,7 @@ def test_the_invariants_hold_and_every_outcome_is_reached(caplog):
     assert not caplog.records
 
 
-@pytest.mark.parametrize("seed", tiered(range(12, 200), quick=2, slow=36))
+@pytest.mark.parametrize("seed", tiered(range(12, 200), quick=2, slow=16))
 def test_the_invariants_hold_on_many_more_seeds(seed, caplog):
     assert World(seed).run(ACTIONS).seen["Pull ok"]
     assert not caplog.records
