@@ -83,8 +83,9 @@ def _served(core: Core) -> set[Cache | None]:
     return {core.caches.caches.get(id) for each in transfers for id in each.caches}
 
 
-def _require_unused(core: Core, caches: Sequence[Cache], advice: str) -> None:
-    served = _served(core)
+def _require_unused(
+    core: Core, caches: Sequence[Cache], served: set[Cache | None], advice: str
+) -> None:
     for cache in caches:
         if len(cache.holds) > len(core.keys.of(cache)) or cache in served:
             raise BusyError(f"cache {cache.id} has transfers running: {advice} when they end")
@@ -100,7 +101,7 @@ class SetTag(Operation[None]):
     def begin(self) -> None:
         cache, keys = self._core.caches.find(self._call.cache_id), self._core.keys
         if changed := self._call.tag != cache.tag:
-            _require_unused(self._core, [cache], "set its tag")
+            _require_unused(self._core, [cache], _served(self._core), "set its tag")
             cache.tag, cache.epoch = self._call.tag, cache.epoch + 1
         ended = keys.of(cache) if changed else ()
         self.runtime.walk(iter(ended), keys.release, lambda: self.decide(None))
@@ -134,7 +135,7 @@ class Sleep(Operation[None]):
         else:
             if allocation is not None:
                 allocation.require_returnable()
-            _require_unused(core, in_use, "put it to sleep")
+            _require_unused(core, in_use, served, "put it to sleep")
         self._allocation, self._caches = allocation, sharers
         self._holds = [each.hold(lambda _: None) for each in in_use if each.freed]
         for each in sharers:
