@@ -119,10 +119,10 @@ class Region:
 
     `blocks` is a block table: token t lives in `blocks[t // block_size]`, and entries outside
     `tokens` are ignored. It is copied, so the caller may reuse it. `tokens` is a range (n means
-    `range(n)`). `layers` holds global layer ids. Its attributes are not public.
+    `range(n)`). `layers` holds global layer ids.
     """
 
-    __slots__ = ("layers", "table", "target", "tokens")
+    __slots__ = ("_layers", "_table", "_target", "_tokens")
 
     def __init__(
         self,
@@ -132,13 +132,13 @@ class Region:
         layers: Iterable[int] | None = None,
     ) -> None:
         of = cache_id_or_key
-        self.target = str.__str__(of) if isinstance(of, str) else whole_number("a cache id", of)
-        self.table = None if blocks is None else _block_table(blocks)  # little-endian int64
-        self.tokens = None if tokens is None else _token_range(tokens)
-        self.layers = None if layers is None else layer_list("layers", layers)
+        self._target = str.__str__(of) if isinstance(of, str) else whole_number("a cache id", of)
+        self._table = None if blocks is None else _block_table(blocks)  # little-endian int64
+        self._tokens = None if tokens is None else _token_range(tokens)
+        self._layers = None if layers is None else layer_list("layers", layers)
 
     def _fields(self) -> tuple[object, ...]:
-        return self.target, self.table, self.tokens, self.layers
+        return self._target, self._table, self._tokens, self._layers
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Region) and self._fields() == other._fields()
@@ -147,9 +147,9 @@ class Region:
         return hash(self._fields())
 
     def __repr__(self) -> str:
-        blocks = None if self.table is None else np.frombuffer(self.table, "<i8").tolist()
-        tokens = None if self.tokens is None else range(*self.tokens)
-        return f"Region({self.target!r}, {blocks=}, {tokens=}, layers={self.layers})"
+        blocks = None if self._table is None else np.frombuffer(self._table, "<i8").tolist()
+        tokens = None if self._tokens is None else range(*self._tokens)
+        return f"Region({self._target!r}, {blocks=}, {tokens=}, layers={self._layers})"
 
 
 def _block_table(blocks: BlockIds) -> bytes:
@@ -196,7 +196,7 @@ class Prefix:
     position to what first matters there, such as an image's hash.
     """
 
-    __slots__ = ("_extras", "_salt", "_tokens", "tag")
+    __slots__ = ("_extras", "_salt", "_tag", "_tokens")
 
     def __init__(
         self,
@@ -212,12 +212,16 @@ class Prefix:
             )
         if not isinstance(extras, Mapping | None):
             raise InvalidRequestError(f"extras must map positions to text or bytes: {extras!r:.80}")
-        self.tag = str.__str__(tag)
+        self._tag = str.__str__(tag)
         self._tokens, self._salt = _token_ids(token_ids), _digest("salt", salt)
         self._extras = tuple(sorted(
             (whole_number("a position in extras", at), _digest("an extra", extra))
             for at, extra in at_most("extras", (extras or {}).items(), MAX_EXTRAS)
         ))  # fmt: skip
+
+    @property
+    def tag(self) -> str:
+        return self._tag
 
     def _fields(self) -> tuple[str, bytes, bytes, tuple[tuple[int, bytes], ...]]:
         return self.tag, self._salt, self._tokens, self._extras

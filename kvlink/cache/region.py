@@ -93,20 +93,20 @@ def block_table(blocks: bytes, max_blocks: int) -> Ints:
 
 def extent_of(layout: Layout, region: Region) -> Extent:
     """Of a region that names its cache by id."""
-    if region.table is None:
-        raise InvalidRequestError(f"a region of cache {region.target} needs its blocks")
+    if region._table is None:
+        raise InvalidRequestError(f"a region of cache {region._target} needs its blocks")
     _check_asked(layout, region)
-    whole = 0, len(region.table) // 8 * (layout.block_size or 1)
-    return Extent(layout, region.tokens, region.layers, whole, layout.layer_ids)
+    whole = 0, len(region._table) // 8 * (layout.block_size or 1)
+    return Extent(layout, region._tokens, region._layers, whole, layout.layer_ids)
 
 
 def by_id(caches: CacheManager, region: Region) -> LocalRegion:
-    if not isinstance(region.target, int):
+    if not isinstance(region._target, int):
         raise InvalidRequestError(
-            f"{region.target!r:.200} is a key, but a region of a local cache is needed here: "
+            f"{region._target!r:.200} is a key, but a region of a local cache is needed here: "
             "use cache.region()"
         )
-    cache, table = caches.get(region.target), block_table(region.table or b"", caches.max_blocks)
+    cache, table = caches.get(region._target), block_table(region._table or b"", caches.max_blocks)
     return LocalRegion(cache, extent_of(cache.layout, region), table)
 
 
@@ -127,16 +127,16 @@ def within(held: LocalRegion, region: Region, max_blocks: int, *, written: bool)
     """
     extent, table, held_tokens = held.extent, held.table, held.extent.held_tokens
     _check_asked(extent.layout, region)
-    tokens, layers = region.tokens, region.layers
+    tokens, layers = region._tokens, region._layers
     if written:
-        if region.table is not None:
+        if region._table is not None:
             raise InvalidRequestError(
-                f"a push to key {region.target!r} lands in the blocks of its expect: give none"
+                f"a push to key {region._target!r} lands in the blocks of its expect: give none"
             )
         tokens = tokens or extent.tokens
         layers = () if layers is None and extent.layers == () else layers
-    elif region.table is not None:
-        table = block_table(region.table, max_blocks)
+    elif region._table is not None:
+        table = block_table(region._table, max_blocks)
         held_tokens = _tokens_of(table, held, region)
     extent = Extent(extent.layout, tokens, layers, held_tokens, extent.held_layers)
     return LocalRegion(held.cache, extent, table)
@@ -148,18 +148,18 @@ def _tokens_of(table: Ints, held: LocalRegion, region: Region) -> TokenRange:
     start, stop = held.extent.held_tokens
     published = held.table[start // size : -(-stop // size)]
     first, last = (0, len(table))
-    if region.tokens is not None:
-        first, last = region.tokens[0] // size, min(last, -(-region.tokens[1] // size))
+    if region._tokens is not None:
+        first, last = region._tokens[0] // size, min(last, -(-region._tokens[1] // size))
     used = table[first:last]
     outside = used[~np.isin(used, published)]
     if len(outside):
-        raise InvalidRequestError(f"block {outside[0]} is outside key {region.target!r}")
+        raise InvalidRequestError(f"block {outside[0]} is outside key {region._target!r}")
     if not len(used):
         return 0, 0
     # A block that was published in part can only stand at that same end of the table.
     skipped, unused = start % size, -stop % size
     if (skipped and published[0] in used[1:]) or (unused and published[-1] in used[:-1]):
-        raise InvalidRequestError(f"key {region.target!r} holds only part of an inner block")
+        raise InvalidRequestError(f"key {region._target!r} holds only part of an inner block")
     return (
         first * size + (skipped if used[0] == published[0] else 0),
         last * size - (unused if used[-1] == published[-1] else 0),
@@ -167,23 +167,23 @@ def _tokens_of(table: Ints, held: LocalRegion, region: Region) -> TokenRange:
 
 
 def _check_asked(layout: Layout, region: Region) -> None:
-    if region.tokens is not None:
-        start, stop = region.tokens
+    if region._tokens is not None:
+        start, stop = region._tokens
         if not 0 <= start <= stop:
             raise InvalidRequestError(f"tokens {start}..{stop} do not run upward from 0 or more")
         if layout.block_size is None and start != stop:
             raise InvalidRequestError(
-                f"tokens were given for {region.target!r}, whose cache has neither a token axis "
+                f"tokens were given for {region._target!r}, whose cache has neither a token axis "
                 "nor a block_size"
             )
-    if region.layers is not None:
-        if len(set(region.layers)) != len(region.layers):
-            raise InvalidRequestError(f"a region of {region.target!r} names a layer twice")
+    if region._layers is not None:
+        if len(set(region._layers)) != len(region._layers):
+            raise InvalidRequestError(f"a region of {region._target!r} names a layer twice")
         # A pipeline stage takes its share of the layers named.
         known = range(layout.shard.layers) if layout.shard and is_stage(layout) else None
-        for layer in region.layers:
+        for layer in region._layers:
             if layer not in (layout.layer_ids if known is None else known):
                 raise InvalidRequestError(
-                    f"layer {layer} is not in {region.target!r}, "
+                    f"layer {layer} is not in {region._target!r}, "
                     f"whose cache has layers {list(layout.layer_ids)!s:.200}"
                 )

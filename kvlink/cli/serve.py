@@ -12,12 +12,11 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
-from kvlink.cli import show
+from kvlink.cli import logs, show
 from kvlink.cli.options import Config, Control, Json
 from kvlink.daemon import folder, systemd
 from kvlink.daemon.config import load
 from kvlink.daemon.daemon import Daemon
-from kvlink.daemon.monitoring import logs
 from kvlink.errors import InvalidRequestError, printable
 
 log = logging.getLogger(__name__)

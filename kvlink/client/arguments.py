@@ -43,11 +43,11 @@ def tag(value: str) -> str:
     return value
 
 
-def prefix(value: Prefix) -> wire.Prefix:
+def prefix(value: Prefix) -> wire.PackedPrefix:
     if not isinstance(value, Prefix):
         raise InvalidRequestError(f"a prefix is a kvlink.Prefix, not {value!r:.80}")
     tag(value.tag)
-    return wire.Prefix(*value._fields())
+    return wire.PackedPrefix(*value._fields())
 
 
 def traceparent(value: str | None) -> str | None:
@@ -83,8 +83,8 @@ def _region(value: Region | str) -> Region:
     region = Region(value) if isinstance(value, str) else value
     if not isinstance(region, Region):
         raise InvalidRequestError(f"a region is a kvlink.Region or a key, not {value!r:.80}")
-    if isinstance(region.target, str):
-        text("the key", region.target)
+    if isinstance(region._target, str):
+        text("the key", region._target)
     return region
 
 
@@ -92,5 +92,5 @@ def regions(value: Named, count: int = 1) -> control.Regions:
     """A lone key stands for all its `count` regions."""
     if isinstance(value, (str, Region)) or not isinstance(value, Sequence):
         region = _region(value)
-        return (region,) * (count if count > 1 and region == Region(region.target) else 1)
+        return (region,) * (count if count > 1 and region == Region(region._target) else 1)
     return tuple(map(_region, at_most("a list of regions", value, MAX_REGIONS)))

@@ -1,6 +1,7 @@
 """The client: everything an engine asks of kvlink."""
 
 import contextlib
+import io
 import itertools
 import os
 import weakref
@@ -16,7 +17,7 @@ from kvlink.cache.memory.host import Mapped, Segment
 from kvlink.client import arguments
 from kvlink.client.arguments import Named, Peers, Regions
 from kvlink.client.cache import Cache, CacheInfo
-from kvlink.client.connection import BULK_S, DAEMON_S, Connection
+from kvlink.client.connection import BULK_S, DAEMON_S, Connection, open_connection
 from kvlink.client.handle import Handle
 from kvlink.client.readiness import DeviceEvent, Readiness
 from kvlink.client.transfers import Lease, Transfer
@@ -61,14 +62,15 @@ def start(
         from kvlink.cache.memory.device import resolve
 
         parsed = replace(parsed, devices=",".join(map(resolve, settings.listed(parsed.devices))))
-    return Client(Embedded.open(parsed))
+    return Client(open_connection(lambda: Embedded(parsed)))
 
 
 def connect(control: str, *, timeout_s: float = 5, secret: str | None = None) -> "Client":
     """Attach to a running daemon. A `tcp://` control socket needs its `secret`."""
     from kvlink.client.standalone import Standalone
 
-    return Client(Standalone.open(control, arguments.seconds("timeout_s", timeout_s), secret))
+    timeout_s = arguments.seconds("timeout_s", timeout_s)
+    return Client(open_connection(lambda: Standalone(control, timeout_s, secret)))
 
 
 class Client:
@@ -425,15 +427,19 @@ class Client:
         call = kind(_key(key), refs, arguments.seconds("timeout_s", timeout_s))
         return self._daemon.start(call)
 
-    def _transfer(self, ours: control.Regions, **options: Any) -> Transfer:
-        return Transfer(self._daemon, self._readiness, self._caches, ours, **options)
+    def _transfer(
+        self, ours: control.Regions, *, also: control.Regions = (),
+        ready: DeviceEvent | None = None, layered: bool = False,
+    ) -> Transfer:  # fmt: skip
+        daemon, readiness, caches = self._daemon, self._readiness, self._caches
+        return Transfer(daemon, readiness, caches, ours, also=also, ready=ready, layered=layered)
 
 
 def _key(key: str) -> str:
     return arguments.text("the key", key)
 
 
-def _mapping(shared: Any) -> Mapped:
+def _mapping(shared: Segment | io.FileIO | None) -> Mapped:
     if isinstance(shared, Segment):
         return shared.mapped
     if shared is None:

@@ -9,7 +9,8 @@ import itertools
 import os
 import threading
 import weakref
-from typing import Any, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from kvlink.client.handle import Handle
 from kvlink.errors import ClosedError, DeadlineError, KVLinkError, typed
@@ -35,25 +36,6 @@ class Connection:
         self._waiting: dict[int, Handle[Any]] = {}
         self._acks: dict[int, Handle[None]] = {}
         _connections.add(self)
-
-    @classmethod
-    def open(cls, *arguments: Any) -> Self:
-        """Make one on another thread: starting threads cannot survive an interrupt half way."""
-        opened = Handle[Self]()
-
-        def make() -> None:
-            try:
-                opened._end(cls(*arguments))
-            except Exception as error:
-                opened._end(typed(error))
-
-        try:
-            with descriptors.shortages("cannot start"):
-                threading.Thread(target=make, name="kvlink-open", daemon=True).start()
-            return opened.result()
-        except BaseException:
-            opened.add_done_callback(lambda _: opened.exception() or opened.result().close())
-            raise
 
     def post(self, id: int, call: control.Call[Any]) -> None:
         """Hand the call over, in order, without waiting. Its answer goes to `answered`."""
@@ -133,3 +115,22 @@ def _disown() -> None:
 
 
 os.register_at_fork(after_in_child=_disown)
+
+
+def open_connection(make: Callable[[], Connection]) -> Connection:
+    """Make it on another thread: starting threads cannot survive an interrupt half way."""
+    opened = Handle[Connection]()
+
+    def run() -> None:
+        try:
+            opened._end(make())
+        except Exception as error:
+            opened._end(typed(error))
+
+    try:
+        with descriptors.shortages("cannot start"):
+            threading.Thread(target=run, name="kvlink-open", daemon=True).start()
+        return opened.result()
+    except BaseException:
+        opened.add_done_callback(lambda _: None if opened.exception() else opened.result().close())
+        raise

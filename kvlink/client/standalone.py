@@ -165,4 +165,4 @@ def _bulk(call: control.Call[Any]) -> int:
     if isinstance(call, control.Abort):
         return sum(map(len, call.keys or ()))
     lists = (getattr(call, name, ()) for name in ("regions", "sources", "targets"))
-    return sum(len(region.table or b"") for regions in lists for region in regions)
+    return sum(len(region._table or b"") for regions in lists for region in regions)

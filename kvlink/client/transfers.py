@@ -24,8 +24,8 @@ class _Layered(Handle[T]):
         """Its layers are those of the regions `ours`. A copy `also` uses its sources."""
         self._daemon, self._readiness, self._id = daemon, readiness, daemon.new_id()
         super().__init__(daemon.canceller(self._id))
-        self._regions = [(region, caches.get(region.target)) for region in ours]
-        used = (caches.get(region.target) for region in ours + also)
+        self._regions = [(region, caches.get(region._target)) for region in ours]
+        used = (caches.get(region._target) for region in ours + also)
         self._devices = {info.device for info in used if info and info.device != "cpu"}
         self._layered = bool(layered)
         self._before = readiness.events(() if layered else self._devices, ready)
@@ -59,7 +59,7 @@ class _Layered(Handle[T]):
     def _own_layer(self, layer: int) -> int:
         layer = whole_number("layer", layer)
         for region, info in self._regions:
-            named = region.layers is None or layer in region.layers
+            named = region._layers is None or layer in region._layers
             if named and (info is None or layer in info.layers):
                 return layer
         raise InvalidRequestError(f"layer {layer} is not one of this region's")

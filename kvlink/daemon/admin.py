@@ -1,4 +1,4 @@
-"""Ending a daemon's work: now (abort), or after a grace period (drain)."""
+"""An operator's ways to empty a daemon: abort its work, drain it, or clear its store."""
 
 import io
 import itertools

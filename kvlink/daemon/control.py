@@ -106,12 +106,15 @@ class _Client:
 
 class Control:
     def __init__(self, core: Core, drain: Drain, endpoint: Endpoint) -> None:
-        """Call under the lock."""
         self._core, self._drain, self._endpoint, self._runtime = core, drain, endpoint, core.runtime
         self._clients: dict[bytes, _Client] = {}
         self._owners: dict[Sender, _Client] = {}  # of the unix socket's connections
         self._strangers: dict[Pipe, float] = {}  # the others, with when they came
         self._swept = core.runtime.now()
+
+    def start(self) -> None:
+        """Call under the lock."""
+        endpoint = self._endpoint
         full = CapacityError("the daemon is out of descriptors: raise its limit of open files")
         endpoint.accept(endpoint.local, self._accepted, *packets(_encoded(control.ATTACH_ID, full)))
         endpoint.serve(self)

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from kvlink import address as addresses
-from kvlink.cache.keys import Keys
+from kvlink.cache.key_table import Keys
 from kvlink.cache.manager import CacheManager
 from kvlink.daemon.monitoring.monitor import Monitor
 from kvlink.entity.table import EntityTable
@@ -55,9 +55,7 @@ class Core:
         # One config can serve a whole fleet, so our own address may be in it.
         for peer in self.settings.peers:
             if addresses.canonical(peer) != self.entities.identity.address:
-                link = self.links.to(peer, on_demand=True)
-                link.kept = link.standing = True
-                link.connect()
+                self.links.to(peer, on_demand=True, standing=True).connect()
         self._tick()
 
     def _tick(self) -> None:

@@ -86,9 +86,9 @@ class Daemon:
             stack.callback(self._stop, Acceptor(runtime, port, self._adopt, core.server.make_room))
             core.start()
             if settings.log_interval_s:
-                logs.BusyLinks(core.links)
+                logs.BusyLinks(core.links).start()
             if endpoint is not None:
-                control.Control(core, self.drain, endpoint)
+                control.Control(core, self.drain, endpoint).start()
 
     def _adopt(self, sock: socket.socket) -> None:
         self.core.server.adopt(sockets.channel_of(sock, addresses.join(*sock.getpeername()[:2])))

@@ -28,7 +28,7 @@ class _Switch(OperationJob, ChooseJob):
         ChooseJob.__init__(self, link, transport)
 
     def done(self, reply: peer.Message, path: str) -> None:
-        self.link.wanted = self._transport
+        self.link.want(self._transport)
         self.operation.advance()
 
 
@@ -45,13 +45,14 @@ class MakeLink(Ask[LinkValue]):
         if self._transport in ("auto", link.wanted):
             self.advance()
         elif link.route is None:  # its next life will choose
-            link.wanted = self._transport
+            link.want(self._transport)
             self.advance()
         else:
             self.submit(_Switch(self, link, self._transport))
 
     def result(self, job: RequestJob, reply: peer.Pong) -> LinkValue:
-        job.link.kept, who = True, reply.identity
+        job.link.keep()
+        who = reply.identity
         return LinkValue(job.link.address, who.name, who.role, job.route.transport)
 
 

@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from msgspec.structs import replace
-
 from kvlink.cache.keys import Expect, Key, Lease
 from kvlink.cache.manager import Cache
 from kvlink.cache.region import by_id
@@ -238,10 +236,8 @@ class Session:
     def _switch_role(self, role: str) -> None:
         if role not in ROLES:
             raise InvalidRequestError(f"the role cannot be {role!r:.80}: choose {', '.join(ROLES)}")
-        self._core.entities.identity = replace(self._core.entities.identity, role=role)
+        self._core.links.switch_role(role)
         self._core.runtime.log.info("the role is now %s", role)
-        for link in self._core.links:
-            link.tell_role()
 
     def close(self) -> None:
         """Stop the client's transfers and free its caches. What it published lives on."""

@@ -37,11 +37,11 @@ class Owner(Protocol):
 
 
 class Service(Owner, Protocol):
-    """What serving entities serve. `answer` runs off the lock, and the others under it."""
+    """What `link/server.py` does for serving entities. Only `answer` runs off the lock."""
 
     def admit(self, entity: "Entity", hello: wire.Hello) -> Route: ...
 
-    def hold(self, entity: "Entity", request: wire.Message) -> Job | None: ...
+    def job_for(self, entity: "Entity", request: wire.Message) -> Job | None: ...
 
     def answer(self, entity: "Entity", request: wire.Message) -> wire.Message: ...
 
@@ -49,19 +49,20 @@ class Service(Owner, Protocol):
 
 
 class Entity:
-    table: ClassVar[Table]
+    machine: ClassVar[Table]
     owner: Owner
-    route: Route  # of its link
-    identity: wire.Identity  # the peer's, from the handshake
-    first: bool  # of its link's connections, which carries the heartbeat
     message: wire.Message  # the last that came
+    identity: wire.Identity  # the peer's, from the handshake
+    # An asker is made with these. A server learns them from the handshake too.
+    route: Route  # of its link
+    first: bool  # of its link's connections, which carries the heartbeat
 
     def __init__(
-        self, id: int, runtime: Runtime, channel: Channel, state: State, limit: int
+        self, id: int, runtime: Runtime, channel: Channel, state: State, max_bytes: int
     ) -> None:
         self.id, self.runtime, self.channel, self.state = id, runtime, channel, state
-        self.limit = limit  # of a message's bytes
-        self.moves: deque[Row] = deque(maxlen=5)
+        self.max_bytes = max_bytes  # of a message
+        self.history: deque[Row] = deque(maxlen=5)
         self.deadline = math.inf
         # Of the exchange that is under way:
         self.job: Job | None = None
@@ -71,13 +72,13 @@ class Entity:
 
     def send(self, message: wire.Message) -> Event:
         body = wire.encode(message)
-        if len(body) > self.limit:
-            raise too_long(len(body), self.limit)
+        if len(body) > self.max_bytes:
+            raise too_long(len(body), self.max_bytes)
         self.channel.send(body)
         return event_of(message)
 
     def receive(self) -> Event:
-        self.message = message = wire.decode(self.channel.receive(self.limit))
+        self.message = message = wire.decode(self.channel.receive(self.max_bytes))
         if isinstance(message, wire.Refusal):
             if message.kind == UNREADABLE:
                 raise InvalidRequestError(errors.printable(message.text))
@@ -96,7 +97,7 @@ class Entity:
         if self.state not in AT_REST:
             self.channel.interrupt(reason)
         elif self.state is not State.Destroy:
-            self.table.step(self, Event.close)
+            self.machine.step(self, Event.close)
 
     # Guards
 
@@ -135,14 +136,17 @@ class Entity:
 
 
 class Asker(Entity):
-    table = ASKER
+    machine = ASKER
 
     def __init__(
-        self, id: int, runtime: Runtime, channel: Channel, limit: int, owner: Owner, route: Route,
-        *, first: bool,
+        self, id: int, runtime: Runtime, channel: Channel, max_bytes: int, owner: Owner,
+        route: Route, *, first: bool,
     ) -> None:  # fmt: skip
-        super().__init__(id, runtime, channel, State.Init, limit)
+        super().__init__(id, runtime, channel, State.Init, max_bytes)
         self.owner, self.route, self.first = owner, route, first
+
+    def welcomed(self, welcome: wire.Welcome) -> None:
+        self.identity = welcome.identity
 
     def pushes(self) -> bool:
         return self.job is not None and self.job.pushes
@@ -157,18 +161,24 @@ class Asker(Entity):
 
 
 class Serving(Entity):
-    table = SERVER
+    machine = SERVER
     owner: Service
 
     def __init__(
-        self, id: int, runtime: Runtime, channel: Channel, limit: int, owner: Service
+        self, id: int, runtime: Runtime, channel: Channel, max_bytes: int, owner: Service
     ) -> None:
-        super().__init__(id, runtime, channel, State.Accepted, limit)
+        super().__init__(id, runtime, channel, State.Accepted, max_bytes)
         self.owner = owner
 
-    def can_hold(self) -> bool:
+    def join(self, hello: wire.Hello) -> None:
+        """The peer has proved itself, so it can be admitted to the link that it names."""
+        with self.runtime.lock:
+            self.identity, self.first = hello.identity, hello.first
+            self.route = self.owner.admit(self, hello)
+
+    def takes_job(self) -> bool:
         try:
-            self.job = self.owner.hold(self, self.message)
+            self.job = self.owner.job_for(self, self.message)
         except Exception as error:
             self.error = typed(error)
         return self.job is not None

@@ -15,7 +15,7 @@ def stop(entity: Entity) -> Event:
     send.close(entity, abandoned=True)
     if entity.job is None or not entity.job.pushes:
         return Event.stopped
-    last = entity.moves[-1]
+    last = entity.history[-1]
     if isinstance(entity.error, LinkError) and last.source.startswith("Send"):
         with contextlib.suppress(KVLinkError):  # a server says why it cannot read a header
             parting = wire.decode(entity.channel.receive(_REFUSAL_BYTES, skip=False))

@@ -64,7 +64,7 @@ class Handshake:
         welcome = self._receive(Welcome)
         if not hmac.compare_digest(welcome.mac, expected):
             raise AuthError(f"{name} did not prove the secret")
-        entity.identity = welcome.identity
+        entity.welcomed(welcome)
         self._channel.version, self._channel.checksum = version, challenge.checksum
 
     def welcome(self, entity: Serving, identity: Identity) -> None:
@@ -76,9 +76,7 @@ class Handshake:
             has_secret = self._secret is not None
             self._send(Challenge(version, secrets.token_bytes(16), has_secret, checksum))
             self._require_proof()
-            entity.identity, entity.first = hello.identity, hello.first
-            with entity.runtime.lock:
-                entity.route = entity.owner.admit(entity, hello)
+            entity.join(hello)
         except KVLinkError as error:
             if self._channel.error is None:
                 with contextlib.suppress(LinkError):

@@ -1,6 +1,7 @@
 """A job: what one exchange on an entity is for."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from kvlink.cache.runs import Runs
 from kvlink.errors import KVLinkError
@@ -8,12 +9,20 @@ from kvlink.runtime.channel import Channel
 from kvlink.transport import Route
 from kvlink.wire.peer import Data, Done, Message
 
+# Each has its own queue in a link, and its own share of connections, so none waits behind another.
+Priority = Literal["control", "choice", "small", "bulk"]
+
 
 class Job:
     """It ends once, under the lock, when its entity has stopped touching its memory."""
 
     expects: type[Message] = Done  # the reply
     pushes = False
+    priority: Priority = "control"
+    size = 0  # the bytes of its whole transfer
+
+    def started(self, route: Route, channel: Channel) -> None:
+        """An asker's job has left its link's queue."""
 
     def succeeded(self, reply: Message, path: str) -> None:
         raise NotImplementedError

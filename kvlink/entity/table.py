@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 
+from msgspec.structs import replace
 from transitions import MachineError
 
 from kvlink.entity import error, probe, receive, send
@@ -11,7 +12,7 @@ from kvlink.entity.handshake import Handshake
 from kvlink.entity.job import Job
 from kvlink.errors import DeadlineError, KVLinkError, LinkError, typed
 from kvlink.fsm.entity import AT_REST, Event, State
-from kvlink.fsm.machine import history
+from kvlink.fsm.machine import quote
 from kvlink.runtime import tls
 from kvlink.runtime.base import Runtime
 from kvlink.runtime.channel import Channel
@@ -42,7 +43,7 @@ WORK: dict[State, Callable[[Entity], Event]] = {
 class EntityTable:
     def __init__(self, settings: Settings, runtime: Runtime, identity: Identity) -> None:
         self.settings, self.runtime = settings, runtime
-        self.identity = identity  # ours. Its role can change
+        self.identity = identity  # ours
         self.working: dict[Entity, None] = {}  # those that a thread drives
         self.new_id = itertools.count(1).__next__  # of entities and transfers
         self._tls = tls.load(settings)
@@ -51,22 +52,23 @@ class EntityTable:
         """Drive it until it is Idle or destroyed, and return why it was. Blocks."""
         while True:
             try:
-                event = WORK.get(entity.state, self._handshake)(entity)
+                work = self._handshake if entity.state is State.Init else WORK[entity.state]
+                event = work(entity)
             except Exception as raised:
                 event = self._failed(entity, typed(raised))
             with self.runtime.lock:
                 try:
-                    entity.table.step(entity, event)
+                    entity.machine.step(entity, event)
                 except MachineError:
                     wrong = (
                         f"{entity.channel.name} sent {type(entity.message).__name__} out of turn"
                     )
-                    entity.table.step(entity, self._failed(entity, LinkError(wrong)))
+                    entity.machine.step(entity, self._failed(entity, LinkError(wrong)))
                 except MemoryError as raised:  # in a guard or an entry action
                     if entity.state in AT_REST:
                         entity.stop(typed(raised))
                     else:
-                        entity.table.step(entity, self._failed(entity, typed(raised)))
+                        entity.machine.step(entity, self._failed(entity, typed(raised)))
                 if entity.state in AT_REST:
                     del self.working[entity]
                     return entity.error
@@ -75,7 +77,7 @@ class EntityTable:
         if entity.state is State.Error:  # the first error stands
             return Event.stopped
         if type(why) in (LinkError, KVLinkError) and entity.state is not State.Init:
-            cause, why = why.__cause__, type(why)(f"{why} [last moves: {history(entity.moves)}]")
+            cause, why = why.__cause__, type(why)(f"{why} [last moves: {quote(entity.history)}]")
             why.__cause__ = cause
         entity.error = why
         return Event.failed
@@ -90,24 +92,27 @@ class EntityTable:
 
     # The rest runs under the lock.
 
+    def switch_role(self, role: str) -> None:
+        self.identity = replace(self.identity, role=role)
+
     def dialled(self, channel: Channel, owner: Owner, route: Route, *, first: bool) -> Asker:
         """The caller runs it through its handshake."""
         limit = self.settings.max_message_bytes
         entity = Asker(self.new_id(), self.runtime, channel, limit, owner, route, first=first)
         self.working[entity] = None
-        self.limit(entity)
+        self.set_deadline(entity)
         return entity
 
     def accepted(self, channel: Channel, service: Service) -> Serving:
         limit = self.settings.max_message_bytes
         entity = Serving(self.new_id(), self.runtime, channel, limit, service)
-        self.limit(entity)
+        self.set_deadline(entity)
         self.await_request(entity)
         return entity
 
     def start(self, entity: Entity, job: Job) -> None:
         entity.job, self.working[entity] = job, None
-        entity.table.step(entity, Event.job)
+        entity.machine.step(entity, Event.job)
         self.runtime.spawn(lambda: self.run(entity))
 
     def await_request(self, entity: Entity) -> None:
@@ -119,12 +124,12 @@ class EntityTable:
             if entity.state is State.Destroy:
                 return
             if entity.state is State.Idle:
-                self.limit(entity)
+                self.set_deadline(entity)
             self.working[entity] = None
-            entity.table.step(entity, Event.arrived)
+            entity.machine.step(entity, Event.arrived)
         self.run(entity)
 
-    def limit(self, entity: Entity) -> None:
+    def set_deadline(self, entity: Entity) -> None:
         """Give it as long for its exchange as a peer may be silent."""
         entity.deadline = self.runtime.now() + self.settings.peer_timeout_s
 

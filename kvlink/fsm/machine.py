@@ -23,7 +23,7 @@ class Row(NamedTuple):
 
 class Model(Protocol):
     state: Any
-    moves: deque[Row]  # its last ones
+    history: deque[Row]  # its last moves
 
 
 class _Move(Transition):
@@ -39,7 +39,7 @@ class _Move(Transition):
             if not getattr(model, guard.func)():  # type: ignore[arg-type]
                 return False
         model.state = self._row.target
-        model.moves.append(self._row)
+        model.history.append(self._row)
         for action in self.after:
             getattr(model, action)()  # type: ignore[arg-type]
         return True
@@ -75,5 +75,5 @@ class Table:
             raise MachineError(f"{event} is refused in {model.state}")
 
 
-def history(moves: Iterable[Row]) -> str:
-    return ", ".join(f"{row.event} -> {row.target}" for row in moves)
+def quote(history: Iterable[Row]) -> str:
+    return ", ".join(f"{row.event} -> {row.target}" for row in history)

@@ -24,7 +24,7 @@ _ASKER_FIRST_S = 0.5  # we outwait the asker's deadline, so that its own error n
 Slices = Sequence[tuple[LocalRegion, wire.Slice]]
 
 
-class Blocks:
+class Grants:
     """Decides whether a peer's request can hold the blocks that it names."""
 
     def __init__(self, requests: Requests) -> None:
@@ -32,7 +32,7 @@ class Blocks:
 
     def fetch(self, entity: Entity, link: Inbound, request: wire.Fetch) -> Job | None:
         """None if the KV is large or not ready, or anything is wrong: a description will say."""
-        asked, name = request.describe, request.describe.regions[0].target
+        asked, name = request.describe, request.describe.regions[0]._target
         if not isinstance(name, str) or asked.write:
             return None
         if not len(asked.regions) == len(asked.tags) == len(request.into):
@@ -58,7 +58,7 @@ class Blocks:
 
     def stripe(self, entity: Entity, link: Inbound, request: wire.Read | wire.Write) -> Job:
         stripe, writes, now = request.stripe, isinstance(request, wire.Write), link.runtime.now()
-        key = name if isinstance(name := stripe.region.target, str) else None
+        key = name if isinstance(name := stripe.region._target, str) else None
         account = Account("served_push" if writes else "served_pull", now, key, stripe.traceparent)
         served = self._begin(
             entity, link, stripe.transfer, account, stripe.timeout_s, stripe.total_bytes
@@ -80,7 +80,7 @@ class Blocks:
         return link.serve(entity, Served(id, account, account.started + left_s, nbytes))
 
     def _find(self, served: Served, stripe: wire.Stripe, writes: bool) -> tuple[Held, LocalRegion]:
-        if isinstance(name := stripe.region.target, int):
+        if isinstance(name := stripe.region._target, int):
             if not served.caches:  # a transfer by id begins with its first stripe
                 self._requests.admission.require_open()
             region = by_id(self.caches, stripe.region)
@@ -145,10 +145,10 @@ class _Fetch(_Access):
 class _Write(_Access):
     def __init__(
         self, entity: Entity, link: Inbound, served: Served, held: Held, region: LocalRegion,
-        request: wire.Write, blocks: Blocks,
+        request: wire.Write, grants: Grants,
     ) -> None:  # fmt: skip
         super().__init__(entity, link, served, held, [(region, request.stripe.slice)])
-        self._request, self._blocks = request, blocks
+        self._request, self._grants = request, grants
         self._expect = held if isinstance(held, Expect) else None
 
     def runs(self, header: wire.Message | None) -> Sequence[Runs]:
@@ -167,12 +167,12 @@ class _Write(_Access):
         own = wire.Claim(None, stripe.index, stripe.slice)
         share = () if served.admitted else request.share or (own,)
         if self._expect is not None:
-            self._blocks.keys.check_meta(request.meta)
+            self._grants.keys.check_meta(request.meta)
             self._expect.claim(stripe.index, stripe.slice, request.tokens, share)
             self._expect.account.change(self._link.runtime.now(), moving=1)
             served.expect = self._expect
         elif len(share) > 1:  # only we can tell if two of our caches alias each other
-            caches = self._blocks.caches
+            caches = self._grants.caches
             uses = [(c.index, by_id(caches, c.region or stripe.region), c.slice) for c in share]
             for _, region, slice in uses:
                 region.admit(slice, written=True)
@@ -187,5 +187,5 @@ class _Write(_Access):
             account.landed(self._nbytes, path)
             account.change(self._link.runtime.now(), moving=-1)
             expect.coverage.land(self._request.stripe.slice)
-            self._blocks.keys.changed(expect)
+            self._grants.keys.changed(expect)
         super().succeeded(reply, path)

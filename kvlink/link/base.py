@@ -70,7 +70,7 @@ class Link:
         self.entity_table, self.observer = entity_table, observer
         self.settings, self.runtime = entity_table.settings, entity_table.runtime
         self.address, self.state = address, state
-        self.moves: deque[Row] = deque(maxlen=5)
+        self.history: deque[Row] = deque(maxlen=5)
         self.identity = Identity("", "", "", "")  # the peer's
         self.route: Route | None = None
         self.entities: dict[Entity, None] = {}
@@ -174,6 +174,9 @@ class Link:
     def tick(self, now: float, interval_s: float) -> None:
         if self.heartbeat and self.heartbeat.beat(now, interval_s) and self.route:
             self.route.tick()
+
+    def report_down(self, error: KVLinkError) -> None:
+        self.observer.link_down(self, error, meant=self.history[-1].event is not Event.lost)
 
     def destroyed(self, entity: Entity) -> None:
         del self.entities[entity]

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from kvlink.cache.keys import Expect, Key, Keys
+from kvlink.cache.key_table import Keys
+from kvlink.cache.keys import Expect, Key
 from kvlink.cache.progress import Account
 from kvlink.entity.entity import Entity
 from kvlink.entity.table import EntityTable
 from kvlink.errors import BusyError, DeadlineError, KVLinkError, LinkError, printable
 from kvlink.fsm.entity import State as EntityState
-from kvlink.fsm.link import Event, State
+from kvlink.fsm.link import State
 from kvlink.link.base import Link, Observer
 from kvlink.link.heartbeat import Word
 from kvlink.transport import Route
@@ -197,4 +198,4 @@ class Inbound(Link):
         self.unconsumed.clear()
         self.runtime.for_each(self._adopted, self._keys.release)
         self.runtime.for_each(self._served.values(), lambda s: self.fail(s, error), self.review)
-        self.observer.link_down(self, error, meant=self.moves[-1].event is not Event.lost)
+        self.report_down(error)

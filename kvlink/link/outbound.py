@@ -5,6 +5,7 @@ import secrets
 from typing import Any, Protocol, get_args
 
 from kvlink.entity.entity import Entity
+from kvlink.entity.job import Job, Priority
 from kvlink.entity.table import EntityTable
 from kvlink.errors import BusyError, KVLinkError, LinkError, typed
 from kvlink.fsm.entity import AT_REST
@@ -12,7 +13,7 @@ from kvlink.fsm.entity import Event as EntityEvent
 from kvlink.fsm.link import Event, State
 from kvlink.link.base import Link, Observer
 from kvlink.link.heartbeat import Word
-from kvlink.link.queue import Priority, Queue, QueuedJob
+from kvlink.link.queue import Queue
 from kvlink.runtime.base import Action
 from kvlink.runtime.channel import Channel
 from kvlink.runtime.timers import Timer
@@ -33,7 +34,7 @@ class User(Protocol):
     def link_lost(self, route: Route, error: KVLinkError) -> None: ...
 
 
-class ChooseJob(QueuedJob):
+class ChooseJob(Job):
     """Has both ends prove the paths of a transport."""
 
     expects, priority = Chosen, "choice"
@@ -63,7 +64,7 @@ class _FirstChoice(ChooseJob):
             self.link.lose(error)
 
 
-def _new_queues() -> dict[Priority, Queue[QueuedJob]]:
+def _new_queues() -> dict[Priority, Queue[Job]]:
     return {name: Queue(single=name == "choice") for name in get_args(Priority)}
 
 
@@ -71,21 +72,22 @@ class Outbound(Link):
     direction = "out"
 
     def __init__(
-        self, entity_table: EntityTable, observer: Observer, paths: Paths, address: str, wanted: str
-    ) -> None:
+        self, entity_table: EntityTable, observer: Observer, paths: Paths, address: str,
+        *, standing: bool,
+    ) -> None:  # fmt: skip
+        """A `standing` link is one of the config's. Only our own unlink ends it."""
         super().__init__(entity_table, observer, address, State.Down)
-        self._paths, self.wanted = paths, wanted  # the transport that was asked for
-        self.kept = False  # linked by name, so never forgotten
-        self.standing = False  # in the config: only our own unlink ends it
+        self._paths, self._standing, self._kept = paths, standing, False
+        self.wanted = self.settings.transport
         self.users: dict[User, None] = {}
         self.transfers = 0  # among its users
         self.layouts: dict[tuple[int, str], tuple[Layout, str]] = {}  # and devices, by id and tag
         self.watchers: dict[int, Action] = {}  # by transfer: to call when its key changes
         self._queues = _new_queues()
         self._idle: list[Entity] = []
-        self._busy: dict[Entity, Queue[QueuedJob]] = {}
+        self._busy: dict[Entity, Queue[Job]] = {}
         self._dialling = 0
-        self._up_route: Route | None = None  # the last that came up
+        self._up = self._was_up = False  # in this life, and in any
         self._said_bye = False
         self._retry: Timer | None = None
         self._retry_s, self._down_at = _FIRST_RETRY_S, 0.0
@@ -95,6 +97,14 @@ class Outbound(Link):
         if self.state is State.Down:
             self.step(Event.connect)
 
+    def keep(self) -> None:
+        """It has been linked by name, so it is not forgotten however long it is down."""
+        self._kept = True
+
+    def want(self, transport: str) -> None:
+        """Its later lives will ask for this."""
+        self.wanted = transport
+
     def require_room(self) -> None:
         """For a request of one of its users. Transfers are counted apart."""
         if len(self.users) - self.running > (most := self.settings.max_queued_transfers):
@@ -102,26 +112,26 @@ class Outbound(Link):
                 f"the link to {self.address} has max_queued_transfers ({most}) requests"
             )
 
-    def submit(self, job: QueuedJob) -> None:
+    def submit(self, job: Job) -> None:
         if self.state is State.Gone:
             raise LinkError(str(self.error))
         self._queues[job.priority].add(job, job.size)
         self.connect()
         self.runtime.lock.defer(self._dispatch)
 
-    def withdraw(self, job: QueuedJob) -> None:
+    def withdraw(self, job: Job) -> None:
         self._queues[job.priority].remove(job)
 
     def drop_user(self, user: User) -> None:
         del self.users[user]
-        if not (self.users or self.standing or self._up_route):  # whoever wanted it has given up
+        if not (self.users or self._standing or self._was_up):  # whoever wanted it has given up
             self.close(LinkError(f"the link to {self.address} never came up"), bye=True)
         self.review()
 
     def _dispatch(self) -> None:
         """Give waiting jobs the idle entities, and dial more where there are too few."""
         route, most = self.route, self.settings.connections * self._reach
-        if route is None or route is not self._up_route:
+        if route is None or not self._up:
             return
         lacking = 0
         for queue in self._queues.values():
@@ -144,7 +154,7 @@ class Outbound(Link):
             return
         if queue := self._busy.pop(entity, None):
             queue.running -= 1
-        if entity.moves[-1].event is EntityEvent.greeted:
+        if entity.history[-1].event is EntityEvent.greeted:
             self.runtime.watch(entity.channel, lambda: self._hung_up(entity), readable=False)
         self._idle.append(entity)
         self.runtime.lock.defer(self._dispatch)
@@ -198,7 +208,7 @@ class Outbound(Link):
         error = self._open(route, first=True) or self._open(route, first=False)
         with self.runtime.lock:
             if self.route is route and self._idle:
-                self.entity_table.limit(entity := self._idle.pop())
+                self.entity_table.set_deadline(entity := self._idle.pop())
                 self.entity_table.start(entity, _FirstChoice(self, route))
             elif self.route is route:
                 self.lose(error or LinkError(f"{self.address} closed the connection"))
@@ -233,11 +243,11 @@ class Outbound(Link):
     # Guards
 
     def is_up(self) -> bool:
-        return self.route is not None and self.route is self._up_route
+        return self._up
 
     def comes_back(self) -> bool:
-        stale = not (self.kept or self.is_up()) and self.runtime.now() - self._down_at > _FORGET_S
-        return self.standing or not (self._said_bye or self._up_route is None or stale)
+        stale = not (self._kept or self._up) and self.runtime.now() - self._down_at > _FORGET_S
+        return self._standing or (self._was_up and not self._said_bye and not stale)
 
     # Entry actions
 
@@ -248,22 +258,24 @@ class Outbound(Link):
         self.runtime.spawn(functools.partial(self._open_first, route))
 
     def come_up(self) -> None:
-        self._up_route, self.error, self._retry_s = self.route, None, _FIRST_RETRY_S
+        self._up = self._was_up = True
+        self.error, self._retry_s = None, _FIRST_RETRY_S
         self.observer.link_up(self)
 
     def go_down(self) -> None:
-        if self.standing and not self.is_up() and self._retry is None:
+        if self._standing and not self._up and self._retry is None:
             self.runtime.log.warning("cannot link to %s yet: %s", self.address, self.error)
         self._retry = self.runtime.after(self._retry_s, self.connect)
         self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
         self.end_life()
 
     def end_life(self) -> None:
-        route, error, closed = self.route, self.error, self.moves[-1].event is not Event.lost
+        route, error = self.route, self.error
         assert error is not None
-        if self.is_up():
+        if self._up:
             self._down_at = self.runtime.now()
-            self.observer.link_down(self, error, meant=closed)
+            self.report_down(error)
+            self._up = False
         if self.state is State.Gone and self._retry is not None:
             self.runtime.timers.cancel(self._retry)
         super().end_life()
@@ -275,7 +287,7 @@ class Outbound(Link):
             self.runtime.for_each(self.users, lambda user: user.link_lost(route, error))
 
     def status(self) -> dict[str, Any]:
-        if self.is_up():
+        if self._up:
             return super().status()
-        state = "down" if self._up_route else "connecting"
+        state = "down" if self._was_up else "connecting"
         return super().status() | {"state": state, "transport": self.wanted, "entities": []}

@@ -3,24 +3,9 @@
 import heapq
 import itertools
 from collections import OrderedDict
-from typing import Generic, Literal, TypeVar
-
-from kvlink.entity.job import Job
-from kvlink.runtime.channel import Channel
-from kvlink.transport import Route
-
-# Each has its own queue and its own share of connections, so none waits behind another.
-Priority = Literal["control", "choice", "small", "bulk"]
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
-
-
-class QueuedJob(Job):
-    priority: Priority = "control"
-    size = 0  # the bytes of its whole transfer
-
-    def started(self, route: Route, channel: Channel) -> None:
-        """It has left its queue. Called under the lock."""
 
 
 class Queue(Generic[T]):

@@ -1,7 +1,8 @@
 """The answers to a peer's requests that move no KV."""
 
 from kvlink import errors
-from kvlink.cache.keys import Expect, Key, Keys, Lease
+from kvlink.cache.key_table import Keys
+from kvlink.cache.keys import Expect, Key, Lease
 from kvlink.cache.manager import CacheManager
 from kvlink.cache.region import LocalRegion
 from kvlink.entity.entity import Entity
@@ -50,7 +51,7 @@ class Requests:
                     return self._describe(link, describe)
                 except KVLinkError as error:
                     kind = "served_push" if describe.write else "served_pull"
-                    key = describe.regions[0].target
+                    key = describe.regions[0]._target
                     link.observer.refused(kind, key, describe.traceparent, error)
                     raise
             case wire.Ping():
@@ -75,9 +76,9 @@ class Requests:
     def _describe(self, link: Inbound, request: wire.Describe) -> wire.Described:
         if len(request.tags) != len(request.regions):
             raise InvalidRequestError("a description needs one tag for each region")
-        name = request.regions[0].target
+        name = request.regions[0]._target
         if isinstance(name, int):
-            ids = [r.target if isinstance(r.target, int) else 0 for r in request.regions]
+            ids = [r._target if isinstance(r._target, int) else 0 for r in request.regions]
             caches = list(map(self.caches.get, ids))
             for cache, tag in zip(caches, request.tags, strict=True):
                 cache.require_tag(tag)

@@ -5,7 +5,7 @@ import logging
 from kvlink.entity.entity import Entity
 from kvlink.entity.job import Job
 from kvlink.errors import BusyError, KVLinkError, LinkError
-from kvlink.link.access import Blocks
+from kvlink.link.access import Grants
 from kvlink.link.inbound import Inbound
 from kvlink.link.requests import Requests
 from kvlink.link.table import LinkTable
@@ -21,7 +21,7 @@ _MAX_ENTITIES = 1024  # of one link
 class Server:
     def __init__(self, links: LinkTable, requests: Requests) -> None:
         self._links, self._entities, self._runtime = links, links.entities, links.runtime
-        self._requests, self._blocks = requests, Blocks(requests)
+        self._requests, self._grants = requests, Grants(requests)
         self.strangers: dict[Entity, None] = {}
         self._link_of: dict[Entity, Inbound] = {}
         self._fetchers: dict[Inbound, None] = {}  # which may have a `consumed` on the way
@@ -58,14 +58,14 @@ class Server:
         assert link.route is not None
         return link.route
 
-    def hold(self, entity: Entity, request: wire.Message) -> Job | None:
+    def job_for(self, entity: Entity, request: wire.Message) -> Job | None:
         link = self._link_of[entity]
         if isinstance(request, wire.Fetch):
             self.catch_up()
             self._fetchers[link] = None
-            return self._blocks.fetch(entity, link, request)
+            return self._grants.fetch(entity, link, request)
         assert isinstance(request, wire.Read | wire.Write)
-        return self._blocks.stripe(entity, link, request)
+        return self._grants.stripe(entity, link, request)
 
     def answer(self, entity: Entity, request: wire.Message) -> wire.Message:
         """Blocks."""

@@ -30,15 +30,14 @@ class LinkTable:
         if len(self.outbound) + len(self.inbound) >= (most := self.settings.max_links):
             raise BusyError(f"the daemon is at max_links ({most})")
 
-    def to(self, address: str, *, on_demand: bool) -> Outbound:
+    def to(self, address: str, *, on_demand: bool, standing: bool = False) -> Outbound:
         address = addresses.canonical(address)
         link = self.outbound.get(address)
         if link is None:
             if not on_demand:
                 raise LinkError(f"the link to {address} has been unlinked: link it again")
             self.require_room()
-            transport = self.settings.transport
-            link = Outbound(self.entities, self.observer, self.paths, address, transport)
+            link = Outbound(self.entities, self.observer, self.paths, address, standing=standing)
             self.outbound[address] = link
             link.gone.then(lambda: self._remove(self.outbound.pop(address)))
         elif link.state is State.Unlinking:
@@ -59,6 +58,11 @@ class LinkTable:
         if ours := self.outbound.get(address):
             return [ours]
         return [link for link in self.inbound.values() if _canonical(link.address) == address]
+
+    def switch_role(self, role: str) -> None:
+        self.entities.switch_role(role)
+        for link in self:
+            link.tell_role()
 
     def tick(self) -> None:
         runtime, links = self.runtime, list(self)

@@ -7,7 +7,7 @@ from collections import defaultdict
 import msgspec
 
 from kvlink.store.geometry import Geometry
-from kvlink.wire.peer import Prefix
+from kvlink.wire.peer import PackedPrefix
 
 MAX_CHUNKS = 1 << 13  # of one prefix. The rest of a longer one is neither saved nor matched
 _TOKEN_BYTES = 4
@@ -18,7 +18,7 @@ def store_key() -> str:
     return f"store/{secrets.token_hex(12)}"
 
 
-def chunk_ids(prefix: Prefix, chunk_tokens: int) -> list[bytes]:
+def chunk_ids(prefix: PackedPrefix, chunk_tokens: int) -> list[bytes]:
     """Each id covers all that comes before it. Stored chunks depend on this never changing."""
     extras = defaultdict[int, bytes](bytes)
     for position, digest in prefix.extras:

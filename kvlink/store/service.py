@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kvlink.cache.keys import Expect, Keys, Lease
+from kvlink.cache.key_table import Keys
+from kvlink.cache.keys import Expect, Lease
 from kvlink.cache.manager import Cache
 from kvlink.cache.memory import Memory
 from kvlink.cache.region import LocalRegion

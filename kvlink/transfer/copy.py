@@ -3,7 +3,7 @@
 import functools
 
 from kvlink.cache import plan as plans
-from kvlink.cache.keys import Keys
+from kvlink.cache.key_table import Keys
 from kvlink.cache.manager import CacheManager
 from kvlink.cache.overlaps import require_apart
 from kvlink.cache.plan import Move

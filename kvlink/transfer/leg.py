@@ -44,7 +44,7 @@ class Leg:
             return False
         extents, devices = [], []
         for region, tag in zip(self.question.regions, self.question.tags, strict=True):
-            if (known := self.link.layouts.get((int(region.target), tag))) is None:
+            if (known := self.link.layouts.get((int(region._target), tag))) is None:
                 return False
             extents.append(extent_of(known[0], region))
             devices.append(known[1])
@@ -59,7 +59,7 @@ class Leg:
     def question_now(self) -> Describe:
         regions, serial = self.question.regions, self.described.serial if self.described else 0
         if self.account.key is None:  # only the layout is asked for
-            regions = tuple(Region(region.target) for region in regions)
+            regions = tuple(Region(region._target) for region in regions)
         left_s = self.transfer.left_s()
         return replace(self.question, regions=regions, serial=serial, timeout_s=left_s)
 
@@ -85,7 +85,7 @@ class Leg:
             if len(link.layouts) > _REMEMBERED_LAYOUTS:
                 link.layouts.clear()
             for at, extent in enumerate(described.extents):
-                named = int(question.regions[at].target), question.tags[at]
+                named = int(question.regions[at]._target), question.tags[at]
                 link.layouts[named] = extent.layout, described.device(at)
             self.recall()
         elif described.live and described.ready is None:

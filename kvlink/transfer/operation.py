@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any, Generic, Self, TypeVar
 
+from kvlink.entity.job import Job
 from kvlink.errors import BusyError, DeadlineError, KVLinkError, typed
 from kvlink.link.outbound import Outbound
-from kvlink.link.queue import QueuedJob
 from kvlink.link.table import LinkTable
 from kvlink.runtime.base import Action, Runtime, Signal
 from kvlink.runtime.channel import Channel
@@ -135,7 +135,7 @@ class Operation(Generic[R]):
             link.drop_user(self)
 
 
-class OperationJob(QueuedJob):
+class OperationJob(Job):
     """By default it sends one message, and its failure is its operation's."""
 
     channel: Channel | None = None  # while it runs

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from kvlink.cache import plan as plans
-from kvlink.cache.keys import Keys
+from kvlink.cache.key_table import Keys
 from kvlink.cache.manager import CacheManager
 from kvlink.cache.plan import Move
 from kvlink.cache.progress import Kind
@@ -51,7 +51,7 @@ class Push(Transfer):
 
     def _idle(self, last: Described, index: int) -> bool:
         """Of an expect that has ended, only the layout says anything about this request."""
-        source, remapped = self.ours[index].extent, self.call.targets[index].layers is not None
+        source, remapped = self.ours[index].extent, self.call.targets[index]._layers is not None
         if plans.is_empty(source):
             return True
         try:
@@ -144,7 +144,7 @@ class WriteJob(StripeJob):
     def header(self, data: Data) -> Message:
         push, leg, move, index = self.operation, self.leg, self.move, self.move.region
         stripe = leg.stripe(move)
-        tokens = push.tokens[leg.link.address, index] if stripe.region.tokens is None else None
+        tokens = push.tokens[leg.link.address, index] if stripe.region._tokens is None else None
         told = leg.landed_bytes or move.nbytes == leg.total_bytes
         claims = () if told else push.shares[leg.link.address]
         share = tuple(Claim(None, index, c.slice) if c.index == index else c for c in claims)

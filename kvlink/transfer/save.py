@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from kvlink.cache.keys import Keys
+from kvlink.cache.key_table import Keys
 from kvlink.cache.manager import CacheManager
 from kvlink.errors import IncompatibleError, InvalidRequestError, KVLinkError, LinkError
 from kvlink.link.table import LinkTable

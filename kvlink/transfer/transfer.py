@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from kvlink.cache.holds import Hold
-from kvlink.cache.keys import Keys
+from kvlink.cache.key_table import Keys
 from kvlink.cache.manager import CacheManager
 from kvlink.cache.overlaps import require_apart
 from kvlink.cache.plan import Move
@@ -52,18 +52,18 @@ class Transfer(Operation[TransferResult]):
         self, peers: control.PeerRefs, theirs: Sequence[Region], *, write: bool, wait: bool = False
     ) -> None:
         """Make a leg for each peer."""
-        name = theirs[0].target
+        name = theirs[0]._target
         self.account.key = key = name if isinstance(name, str) else None
         for peer in peers:
             self.use(self.link_table.to(peer.address, on_demand=peer.on_demand))
         self.account.peers = [link.address for link in self.links]
         for region in theirs:
-            if (region.target if isinstance(region.target, str) else None) != key:
+            if (region._target if isinstance(region._target, str) else None) != key:
                 raise InvalidRequestError(
                     "a list of a peer's regions names one key, or only cache ids"
                 )
-            if region.table is not None:
-                block_table(region.table, self.settings.max_region_blocks)
+            if region._table is not None:
+                block_table(region._table, self.settings.max_region_blocks)
         if key is not None:
             self.keys.check_name(key)
         elif len(peers) > 1:
@@ -133,10 +133,10 @@ class Transfer(Operation[TransferResult]):
     def check_theirs(self, leg: Leg, index: int, tokens: TokenRange) -> None:
         """Each stripe is checked by the peer too, but none may move if another would be refused."""
         named, written = leg.question.regions[index], leg.question.write
-        if isinstance(named.target, int) and leg.described is not None:
+        if isinstance(named._target, int) and leg.described is not None:
             layout = leg.described.extents[index].layout
-            table = block_table(named.table or b"", MAX_BLOCKS)
-            check_blocks(named.target, layout, table, tokens, written=written)
+            table = block_table(named._table or b"", MAX_BLOCKS)
+            check_blocks(named._target, layout, table, tokens, written=written)
 
     def count_tokens(self, region: LocalRegion, tokens: TokenRange) -> None:
         if region.cache.layout.block_size is not None:

@@ -14,7 +14,7 @@ from kvlink.errors import InvalidRequestError
 from kvlink.transport.base import Check, Sending
 from kvlink.transport.copy.staging import Staging
 from kvlink.types import Ints
-from kvlink.wire.peer import Layout, Mapping, Offer, Slice, Ticket
+from kvlink.wire.peer import Layout, Mapping, Offer, Slice
 
 _MAX_BLOCKS = 1 << 19  # a push by id carries two tables in one message
 
@@ -23,9 +23,9 @@ def fits_a_message(source: Runs) -> bool:
     return len(source.table) <= _MAX_BLOCKS
 
 
-def offer(source: Runs, mapping: Mapping | None = None, ticket: Ticket | None = None) -> Offer:
+def offer(source: Runs, mapping: Mapping | None = None) -> Offer:
     table, bases = source.table.tobytes(), source.bases.tobytes()
-    return Offer(source.layout, source.slice, table, bases, mapping, ticket)
+    return Offer(source.layout, source.slice, table, bases, mapping)
 
 
 def path_name(offered: Offer) -> str:

@@ -28,7 +28,7 @@ def _pack(region: Any) -> tuple[object, ...]:
 def _unpack(kind: type, fields: Any) -> Region:
     packed = msgspec.convert(fields, _Packed, builtin_types=(bytes,))
     region = Region.__new__(Region)
-    region.target, region.table, region.tokens, region.layers = msgspec.structs.astuple(packed)
+    region._target, region._table, region._tokens, region._layers = msgspec.structs.astuple(packed)
     return region
 
 

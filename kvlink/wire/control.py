@@ -14,7 +14,7 @@ from kvlink import types
 from kvlink.types import MAX_LAYERS, MAX_REGIONS, CheckResult, KeyInfo, Link, Region, TransferResult
 from kvlink.wire.codec import Decoder
 from kvlink.wire.codec import encode as encode
-from kvlink.wire.peer import Layout, MatchPrefix, Prefix, Refusal, Seconds, Traceparent
+from kvlink.wire.peer import Layout, MatchPrefix, PackedPrefix, Refusal, Seconds, Traceparent
 
 VERSION = 1
 LOCAL_SUFFIX = ".fd"  # of that socket's path
@@ -207,7 +207,7 @@ class Copy(Call[TransferResult], frozen=True):
 
 class Save(Call[TransferResult], frozen=True):
     store: PeerRef
-    prefix: Prefix
+    prefix: PackedPrefix
     region: Region
     timeout_s: Seconds
     gated: bool

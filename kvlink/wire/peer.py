@@ -172,7 +172,7 @@ class Claim(Value, frozen=True):
 Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
 
 
-class Prefix(Value, frozen=True):
+class PackedPrefix(Value, frozen=True):
     tag: Annotated[str, Meta(min_length=1)]
     salt: Digest
     tokens: bytes  # little-endian uint32
@@ -381,7 +381,7 @@ class Reserve(Message, frozen=True, tag=32):
     """Offers a store one rank's share of some tokens of a prefix."""
 
     key: str  # for the expect, so that the saver can release it even if it hears no reply
-    prefix: Prefix
+    prefix: PackedPrefix
     layout: Layout
     tokens: tuple[Index, Index]
     timeout_s: Seconds
@@ -395,7 +395,7 @@ class Reserved(Message, frozen=True, tag=33):
 
 
 class MatchPrefix(Message, frozen=True, tag=34):
-    prefix: Prefix
+    prefix: PackedPrefix
     window: Size | None  # only so many tokens before the match's end are needed
     ttl_s: Seconds
     traceparent: Traceparent = None

@@ -4,7 +4,7 @@ import itertools
 import os
 import sys
 
-from kvlink.cache.keys import Keys
+from kvlink.cache.key_table import Keys
 from kvlink.cache.manager import CacheManager
 from kvlink.daemon.session import Session
 from kvlink.errors import CancelledError

@@ -21,7 +21,7 @@ class Model:
     """Its guards all answer alike, and its actions are noted."""
 
     def __init__(self, state, passes=True):
-        self.state, self.passes, self.moves, self.called = state, passes, deque(), []
+        self.state, self.passes, self.history, self.called = state, passes, deque(), []
 
     def __getattr__(self, name):
         return lambda: self.called.append(name) or self.passes
@@ -44,12 +44,12 @@ def test_the_first_row_whose_guard_passes_is_taken_and_anything_else_is_refused(
         rows = [r for r in table.rows if r[:2] == (state, event) and (passes or not r.guard)]
         if rows:
             table.step(model, event)
-            assert (model.state, list(model.moves)) == (rows[0].target, rows[:1])
+            assert (model.state, list(model.history)) == (rows[0].target, rows[:1])
             assert not rows[0].action or model.called[-1] == rows[0].action
         else:
             with pytest.raises(MachineError):
                 table.step(model, event)
-            assert model.state is state and not model.moves
+            assert model.state is state and not model.history
 
 
 @pytest.mark.parametrize(("table", "kind"), [(ASKER, Asker), (SERVER, Serving), (LINK, Outbound)])

@@ -7,7 +7,8 @@ import logging
 import pytest
 
 from kvlink.cache.holds import Held
-from kvlink.cache.keys import Key, Keys
+from kvlink.cache.key_table import Keys
+from kvlink.cache.keys import Key
 from kvlink.entity import send
 from kvlink.entity.entity import Asker
 from kvlink.entity.table import WORK

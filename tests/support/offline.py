@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import itertools
 
-from kvlink.cache.keys import Keys
+from kvlink.cache.key_table import Keys
 from kvlink.cache.layout import Form, describe
 from kvlink.cache.manager import Cache, CacheManager
 from kvlink.cache.memory.device import TensorMemory

@@ -1,24 +1,17 @@
-"""Log lines: what a daemon says, and how `kvlink serve` writes it."""
+"""The log lines that a daemon says."""
 
 import json
 import logging
-import logging.handlers
-import sys
 import weakref
-from collections.abc import Callable
-from datetime import UTC, datetime
 from typing import Any
 
 from kvlink.errors import printable
 from kvlink.link.base import Link
 from kvlink.link.table import LinkTable
-from kvlink.settings import Settings
 
 log = logging.getLogger("kvlink")
 
 Fields = dict[str, Any]
-
-_EARLY_LINES = 4096
 
 
 def words(fields: Fields) -> str:
@@ -47,6 +40,8 @@ class BusyLinks:
         self._links, self._runtime = links, links.runtime
         self._interval_s, self._at = links.settings.log_interval_s, self._runtime.now()
         self._before = weakref.WeakKeyDictionary[Link, tuple[int, int, int, float]]()
+
+    def start(self) -> None:
         self._runtime.after(self._interval_s, self._report)
 
     def _report(self) -> None:
@@ -66,43 +61,3 @@ class BusyLinks:
         fields |= {"bytes_per_s": round(nbytes / elapsed), "running": link.running}
         fields |= {"queued": link.queued, "mean_s": seconds / count if count else None}
         say(self._runtime.log, logging.INFO, "link.busy", fields)
-
-
-class _Plain(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(f"{record.levelname} {record.name}: {record.message}")
-
-
-class _Json(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        line = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "logger": record.name,
-            "message": record.getMessage(),
-        }
-        if record.exc_info:
-            line["exception"] = self.formatException(record.exc_info)
-        return json.dumps(line | getattr(record, "kvlink", {}))
-
-
-def configure(load: Callable[[], Settings]) -> Settings:
-    """Send this process's logs to standard error as the settings say, those of `load` too.
-
-    Only `kvlink serve` calls it: an embedded daemon's logging is its program's.
-    """
-    root, handler = logging.getLogger(), logging.StreamHandler(sys.stderr)
-    early = logging.handlers.MemoryHandler(_EARLY_LINES, logging.CRITICAL, handler)
-    handler.setFormatter(_Plain())
-    root.addHandler(early)
-    try:
-        settings = load()
-        if settings.log_format == "json":
-            handler.setFormatter(_Json())
-        log.setLevel(settings.log_level.upper())
-        logging.captureWarnings(True)
-        return settings
-    finally:
-        root.removeHandler(early)
-        early.close()
-        root.addHandler(handler)

@@ -61,7 +61,7 @@ def _parts(entry: Any) -> tuple[torch.Tensor, ...]:
 
 
 class Survey(NamedTuple):
-    """Finds the kind of each layer. With `first`, as kvlink's first release did."""
+    """Finds the kind of each layer. With `first`, as kvlink 0.1 did."""
 
     vllm_config: Any
     kv_cache_config: Any

@@ -40,10 +40,10 @@ def _await(events: list[threading.Event], deadline: float) -> None:
         event.wait(max(0, deadline - time.monotonic()))
 
 
-class _Link(Reader):
+class _IpcReader(Reader):
     """Both directions of one link."""
 
-    def __init__(self, wait_s: float, gone: Callable[["_Link"], None]) -> None:
+    def __init__(self, wait_s: float, gone: Callable[["_IpcReader"], None]) -> None:
         self.token, self._wait_s, self._gone = secrets.token_bytes(16), wait_s, gone
         self.peer: tuple[int, ipc.Invitation] | None = None  # its process, once that is proved
         self.exporter: Exporter | None = None
@@ -99,7 +99,7 @@ class DeviceIpcPath(LocalPath):
         self._lock = threading.Lock()  # nothing waits for a peer under it
         self._listener: sockets.Listener | None = None
         self._closed = False
-        self._links: dict[tuple[bytes, str], _Link] = {}
+        self._links: dict[tuple[bytes, str], _IpcReader] = {}
         self._exporters: set[Exporter] = set()  # a link's outlives it, until the peer has let go
         self._exportables: dict[object, Exportable] = {}
         self._probes: dict[str, Probe] = {}
@@ -110,12 +110,12 @@ class DeviceIpcPath(LocalPath):
         with self._lock, contextlib.suppress(OSError, RuntimeError):  # no descriptor, or thread
             if not self._closed:
                 self._listener = self._listener or sockets.Listener(self._serve)
-                link = self._links.setdefault(key, _Link(self._timeout_s, self._drop))
+                link = self._links.setdefault(key, _IpcReader(self._timeout_s, self._drop))
                 trial.cleanup.callback(link.close_unproved)
                 invitation = ipc.Invitation(self._listener.name, link.token)
                 trial.shown.others[self.name] = encode(invitation)
 
-    def _drop(self, link: _Link) -> None:
+    def _drop(self, link: _IpcReader) -> None:
         """The listener goes with the last link."""
         with self._lock:
             self._links = {key: each for key, each in self._links.items() if each is not link}
@@ -189,12 +189,12 @@ class DeviceIpcPath(LocalPath):
         for unmapped, stopped_at in waits:  # a frozen peer's exporter keeps the memory alive
             _await([unmapped], min(now, stopped_at) + self._timeout_s)
 
-    def _mapped(self, memory: Memory, link: _Link) -> Exportable | None:
+    def _mapped(self, memory: Memory, link: _IpcReader) -> Exportable | None:
         exportable = self._exportables.get(memory.allocation or memory)
         mapped = exportable and link.exporter and link.exporter.told.get(exportable) == ""
         return exportable if mapped else None
 
-    def _packs_in(self, link: _Link) -> Segment | None:
+    def _packs_in(self, link: _IpcReader) -> Segment | None:
         """For a peer that has no device."""
         buffers = [] if link.exporter else self._staging.buffers()
         return next((b.allocation for b in buffers if isinstance(b.allocation, Segment)), None)

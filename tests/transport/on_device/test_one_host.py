@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvlink
-from kvlink.link.access import Blocks
+from kvlink.link.access import Grants
 from tests.support import kv
 from tests.support.kv import LARGE, PAGED
 from tests.support.nodes import WAIT_S
@@ -127,8 +127,8 @@ def test_a_peer_reads_the_new_memory_of_a_cache_that_has_slept(engine, node, dev
 
 
 def test_small_kv_of_several_regions_leaves_a_device_in_one_round_trip(fleet, device, monkeypatch):
-    fetched, real = [], Blocks.fetch
-    monkeypatch.setattr(Blocks, "fetch", lambda *args: fetched.append(real(*args)) or fetched[-1])
+    fetched, real = [], Grants.fetch
+    monkeypatch.setattr(Grants, "fetch", lambda *args: fetched.append(real(*args)) or fetched[-1])
     p, d = (fleet.node(max_staging_bytes=32 << 20) for _ in range(2))
     sources = [kv.source(p, device=on) for on in (device, "cpu", device)]
     lease = p.publish("k", [src.region([4, 1]) for src in sources])

@@ -70,7 +70,7 @@ class Name:
         untagged = kvlink.Prefix(ids, tag="?", salt=self.salt, extras=self.extras)
         prefixes = [copy.copy(untagged) for _ in self.labels]
         for prefix, label in zip(prefixes, self.labels, strict=True):
-            prefix.tag = label.tag(self.names)
+            prefix._tag = label.tag(self.names)
         return prefixes
 
 
