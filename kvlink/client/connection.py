@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from kvlink.client.handle import Handle
+from kvlink.client.threads import start_thread
 from kvlink.errors import ClosedError, DeadlineError, KVLinkError, typed
 from kvlink.runtime import descriptors
 from kvlink.wire import control
@@ -129,7 +130,7 @@ def open_connection(make: Callable[[], Connection]) -> Connection:
 
     try:
         with descriptors.shortages("cannot start"):
-            threading.Thread(target=run, name="kvlink-open", daemon=True).start()
+            start_thread(threading.Thread(target=run, name="kvlink-open", daemon=True))
         return opened.result()
     except BaseException:
         opened.add_done_callback(lambda _: None if opened.exception() else opened.result().close())

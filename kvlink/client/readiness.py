@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from kvlink.client.handle import Handle
+from kvlink.client.threads import start_thread
 from kvlink.errors import CapacityError, InvalidRequestError
 
 log = logging.getLogger("kvlink")
@@ -124,7 +125,7 @@ class Readiness:
             thread = threading.Thread(target=self._poll, name="kvlink-ready", daemon=True)
             self._thread = thread
             try:
-                thread.start()
+                start_thread(thread)
             except RuntimeError as error:
                 raise CapacityError(f"cannot wait for the device: {error}") from None
 

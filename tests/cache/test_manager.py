@@ -10,7 +10,7 @@ from tests.support.offline import Offline, named
 
 def altered(region, **fields):
     for name, value in fields.items():
-        setattr(region, name, value)
+        setattr(region, f"_{name}", value)
     return region
 
 

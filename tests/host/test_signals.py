@@ -37,8 +37,6 @@ def strike(step, call, intruder):
         call()
     except KeyboardInterrupt:
         pass
-    except RuntimeError as error:  # what Python's own Thread.start can turn it into
-        assert isinstance(error.__context__, KeyboardInterrupt)
     finally:
         sys.settrace(None)
     return next(steps) > step
@@ -74,14 +72,15 @@ def test_a_ctrl_c_anywhere_in_a_call_loses_nothing(pair, name):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_ctrl_c_anywhere_in_a_start_or_a_close_hangs_nothing(fleet, daemons, mode):
+@pytest.mark.parametrize("stride", [29, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_ctrl_c_anywhere_in_a_start_or_a_close_hangs_nothing(fleet, daemons, mode, stride):
     made, served = [], daemons.get()
 
     def life():
         made.append(kvlink.start() if mode == "embedded" else kvlink.connect(served.control))
         made[-1].close()
 
-    assert everywhere(life, stride=29) > 10
+    assert everywhere(life, stride=stride) > 10
     for node in made:
         node.close()
         with pytest.raises(kvlink.ClosedError):
