@@ -1,7 +1,9 @@
 """The cache manager: ids, tags, and when a cache's memory may go."""
 
+import functools
 import itertools
 import secrets
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,7 @@ from kvlink.settings import Settings
 from kvlink.wire.peer import Layout
 
 _MAX_CACHES = 1 << 16
+_MAX_REMOVING = 8  # each has a thread
 _SETTLED = Signal()
 _SETTLED.fire()
 
@@ -63,6 +66,7 @@ class CacheManager:
         # Ids start at random, far from any earlier life's, and stay exact in JSON.
         self.new_id = itertools.count(secrets.randbits(52)).__next__
         self.caches: dict[int, Cache] = {}  # freed ones too, until they are gone
+        self._unheld, self._removing = deque[Cache](), 0
 
     def add(self, cache: Cache) -> Cache:
         if len(self.caches) >= _MAX_CACHES:
@@ -99,7 +103,16 @@ class CacheManager:
             cache.freed = True
             if not cache.settled.fired:
                 cache.settled.then(cache.hold(lambda _: None).drop)
-            cache.when_unheld(lambda: self._runtime.spawn(lambda: self._remove(cache)))
+            cache.when_unheld(lambda: self._queue(cache))
+
+    def _queue(self, cache: Cache) -> None:
+        self._unheld.append(cache)
+        self._remove_next()
+
+    def _remove_next(self) -> None:
+        if self._unheld and self._removing < _MAX_REMOVING:
+            self._removing += 1
+            self._runtime.spawn(functools.partial(self._remove, self._unheld.popleft()))
 
     def _remove(self, cache: Cache) -> None:
         memory = cache.memory  # the last reference goes off the lock, as unmapping takes time
@@ -108,4 +121,6 @@ class CacheManager:
         finally:
             with self._runtime.lock:
                 del self.caches[cache.id], cache.memory
+                self._removing -= 1
+                self._remove_next()
                 cache.gone.fire()

@@ -4,11 +4,13 @@ import collections
 import concurrent.futures as futures
 import gc
 import threading
+import time
 
 import pytest
 import torch
 
 import kvlink
+from kvlink.transport import Paths
 from tests.support import kv
 from tests.support.nodes import WAIT_S, links, until
 
@@ -78,7 +80,10 @@ def test_full_collections_are_put_off_only_while_there_are_many_keys(fleet):
     until(lambda: gc.get_threshold() == usual, "the host's own thresholds")
 
 
-def test_a_burst_of_calls_starts_few_threads(fleet):
+@pytest.mark.parametrize("forget_s", [0, 0.02])
+def test_a_burst_of_calls_starts_few_threads(fleet, monkeypatch, forget_s):
+    forget = Paths.forget
+    monkeypatch.setattr(Paths, "forget", lambda *args: time.sleep(forget_s) or forget(*args))
     node, before = fleet.node(), threading.active_count()
     cache = node.allocate(1, (2, 8), torch.uint8)
     views = [node.register(cache.tensors) for _ in range(500)]
