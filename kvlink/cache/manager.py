@@ -9,7 +9,7 @@ from typing import Any
 
 from kvlink.cache import layout as layouts
 from kvlink.cache.holds import Held
-from kvlink.cache.memory import Memory
+from kvlink.cache.memory import Allocation, Memory
 from kvlink.errors import BusyError, IncompatibleError, NotFoundError
 from kvlink.runtime.base import Runtime, Signal
 from kvlink.settings import Settings
@@ -66,7 +66,7 @@ class CacheManager:
         # Ids start at random, far from any earlier life's, and stay exact in JSON.
         self.new_id = itertools.count(secrets.randbits(52)).__next__
         self.caches: dict[int, Cache] = {}  # freed ones too, until they are gone
-        self._unheld, self._removing = deque[Cache](), 0
+        self._unheld, self._removing = deque[Cache](), set[Cache]()
 
     def add(self, cache: Cache) -> Cache:
         if len(self.caches) >= _MAX_CACHES:
@@ -97,6 +97,11 @@ class CacheManager:
             if each.memory.allocation is allocation and (not each.freed or each.holds)
         ]
 
+    def last_going(self, allocation: Allocation | None) -> Cache | None:
+        """Of the freed caches in `allocation` that the paths have yet to forget."""
+        going = itertools.chain(reversed(self._unheld), self._removing) if allocation else ()
+        return next((each for each in going if each.memory.allocation is allocation), None)
+
     def free(self, cache: Cache) -> None:
         """Refuse its id from now on. It goes when its last key and transfer have ended."""
         if not cache.freed:
@@ -110,9 +115,9 @@ class CacheManager:
         self._remove_next()
 
     def _remove_next(self) -> None:
-        if self._unheld and self._removing < _MAX_REMOVING:
-            self._removing += 1
-            self._runtime.spawn(functools.partial(self._remove, self._unheld.popleft()))
+        if self._unheld and len(self._removing) < _MAX_REMOVING:
+            self._removing.add(cache := self._unheld.popleft())
+            self._runtime.spawn(functools.partial(self._remove, cache))
 
     def _remove(self, cache: Cache) -> None:
         memory = cache.memory  # the last reference goes off the lock, as unmapping takes time
@@ -121,6 +126,6 @@ class CacheManager:
         finally:
             with self._runtime.lock:
                 del self.caches[cache.id], cache.memory
-                self._removing -= 1
+                self._removing.remove(cache)
                 self._remove_next()
                 cache.gone.fire()

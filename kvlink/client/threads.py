@@ -1,8 +1,11 @@
 """Starting a thread from the caller's, which can be interrupted anywhere."""
 
 import _thread
+import contextlib
 import queue
 import threading
+
+_START_S = 1.0
 
 
 def start_thread(thread: threading.Thread) -> None:
@@ -20,5 +23,7 @@ def start_thread(thread: threading.Thread) -> None:
             outcome.put(error)
 
     _thread.start_new_thread(start, ())
-    if error := outcome.get():
-        raise error
+    # A signal's handler may run while the program holds that lock. The thread then starts later.
+    with contextlib.suppress(queue.Empty):
+        if error := outcome.get(timeout=_START_S):
+            raise error

@@ -148,7 +148,10 @@ class Sleep(Operation[None]):
         self.runtime.walk(keys, core.keys.release, self._spawn)
 
     def _spawn(self) -> None:
-        self.runtime.spawn(lambda: self.off_the_lock(self._work, self.advance))
+        if going := self._core.caches.last_going(self._allocation):  # a path may still map it
+            going.gone.then(self._spawn)
+        else:
+            self.runtime.spawn(lambda: self.off_the_lock(self._work, self.advance))
 
     def _work(self) -> None:
         if not self._asleep and self._allocation is not None:

@@ -1,5 +1,6 @@
 import os
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import kvlink
 from kvlink.cache.memory import host as memory
+from kvlink.transport import Paths
 from tests.support import kv
 from tests.support.nodes import WAIT_S, links
 
@@ -129,3 +131,19 @@ def test_a_wake_without_room_takes_nothing_and_can_be_repeated(pair, monkeypatch
     assert (resident(pair, cache)[0], asleep(pair.p)) == (0, [cache.id])
     cache.wake()
     assert resident(pair, cache)[0] == 8 << 20
+
+
+def test_sleep_waits_until_the_paths_have_forgotten_freed_views(fleet, monkeypatch):
+    forget, forgotten = Paths.forget, []
+
+    def slowly(paths, view):
+        time.sleep(0.02)
+        forgotten.append(forget(paths, view))
+
+    monkeypatch.setattr(Paths, "forget", slowly)
+    node = fleet.node()
+    cache = node.allocate(1, (2, 8), torch.uint8)
+    for view in [node.register(cache.tensors) for _ in range(80)]:
+        view.free()
+    cache.sleep()
+    assert len(forgotten) == 81

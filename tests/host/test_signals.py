@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import kvlink
+from kvlink.client.threads import start_thread
 from tests.support.nodes import WAIT_S, assert_settles, until
 
 
@@ -140,3 +141,10 @@ def test_a_signals_handler_may_wait_for_a_device_while_its_thread_does(fleet):
     into = node.allocate(1, (2, 8), torch.uint8).region([0])
     node.pull(node.address, str(len(leases) - 1), into).result(WAIT_S)
     node.abort(all=True)
+
+
+def test_a_handler_can_start_a_thread_while_the_program_is_inside_threading():
+    ran = threading.Event()
+    with threading._active_limbo_lock:  # as in `threading.enumerate`
+        start_thread(threading.Thread(target=ran.set))
+    assert ran.wait(WAIT_S)
