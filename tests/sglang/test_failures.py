@@ -158,6 +158,19 @@ def test_prefill_waits_for_a_decoder_only_until_its_timeout_and_then_turns_it_aw
     assert "called the hand-over off" in request.reaches_decode().allocate().decode_ends()
 
 
+def test_a_rank_that_failed_before_its_timeout_still_turns_a_late_decoder_away(pair):
+    """As when another rank's timeout came a moment sooner."""
+    with envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.override(1):
+        request = Request(*pair).reaches_prefill()
+    doors = [sender._door for sender in request.senders]
+    request.senders[-1].abort()
+    assert all(door.exception(60) for door in doors)
+    assert request.prefill_ends()
+    with envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.override(10):
+        request.reaches_decode().allocate()
+    assert "called the hand-over off" in request.decode_ends()
+
+
 @pytest.mark.parametrize("transport", ["tcp", "local"])
 @pytest.mark.parametrize("aborts", ["senders", "receivers"])
 def test_no_page_is_touched_once_sglang_may_free_it(monkeypatch, transport, aborts):

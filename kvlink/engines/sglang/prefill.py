@@ -65,7 +65,7 @@ class Sender(BaseKVSender):
         self._pushes: dict[kvlink.Transfer, tuple[str, ...]] = {}
         self._metric = KVTransferMetric(transfer_latency_s=0.0, transfer_total_bytes=0)
         self._sent = self._row = 0  # `_sent`: the token at which the next chunk begins
-        self._complete = self._failed = False
+        self._complete = self._failed = self._timed_out = False
         self._reason: str | None = None
         self._shared: int | None = None
         with self._step("bootstrap"):
@@ -236,9 +236,10 @@ class Sender(BaseKVSender):
                 self._accept(msgspec.msgpack.decode(door.result().meta, type=messages.Invitation))
             except Exception as error:
                 if not (self._lease and self._lease.done()):
-                    late = isinstance(error, kvlink.DeadlineError) and not self._failed
                     self._fail_in("bootstrap", error)
-                    if late:
+                    # Also if it had failed already: an invitation needs every rank's door.
+                    if isinstance(error, kvlink.DeadlineError) and not self._timed_out:
+                        self._timed_out = True
                         with contextlib.suppress(kvlink.KVLinkError):
                             self._open_door(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get())
         for push in [push for push in self._pushes if push.done()]:
