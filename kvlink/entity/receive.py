@@ -7,7 +7,7 @@ from kvlink.entity import send
 from kvlink.entity.entity import Entity, Serving
 from kvlink.errors import LinkError, NoBuffersError, typed
 from kvlink.fsm.entity import Event
-from kvlink.transport import Check
+from kvlink.transport import CancelCheck
 from kvlink.wire.peer import Landed
 
 
@@ -48,7 +48,7 @@ def kv(entity: Entity) -> Event:
         return Event.refused
 
 
-def _land(entity: Entity, every: Sequence[Runs], check: Check) -> Event:
+def _land(entity: Entity, every: Sequence[Runs], check: CancelCheck) -> Event:
     data, channel = entity.data, entity.channel
     if data.nbytes != (planned := sum(runs.nbytes for runs in every)):
         raise LinkError(f"{channel.name} sent {data.nbytes} bytes in place of {planned}")

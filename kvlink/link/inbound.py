@@ -175,8 +175,9 @@ class Inbound(Link):
     def tick(self, now: float, interval_s: float) -> None:
         self._listening = self._listening and bool(self._served or self.unconsumed)
         super().tick(now, interval_s)
-        late = [served for served in self._served.values() if served.deadline < now]
-        self.runtime.for_each(late, self._expire, self.review)
+        if self._served or self.state is not State.Up:  # a daemon may have a thousand idle links
+            late = [served for served in self._served.values() if served.deadline < now]
+            self.runtime.for_each(late, self._expire, self.review)
 
     def _expire(self, served: Served) -> None:
         if not served.failed and served.id in self._served:

@@ -52,9 +52,22 @@ class Leg:
         self.described = Described(tuple(extents), devices=tuple(devices))
         return True
 
-    def ask(self, job: "DescribeJob") -> None:
-        self._asking, self._stale = True, False
+    def submit(self, job: OperationJob) -> None:
+        """Its time in line goes to the transfer's account."""
+        self.account.change(self.link.runtime.now(), queued=1)
         self.transfer.submit(job)
+
+    def ask(self, job: OperationJob) -> None:
+        """Submit a job whose answer describes what the peer holds."""
+        self._asking, self._stale = True, False
+        self.submit(job)
+
+    def asked(self, route: Route) -> None:
+        """That job has left the line."""
+        self.account.change(self.link.runtime.now(), queued=-1)
+        self.route = self.route or route
+        if self.account.key is not None:
+            self.link.watchers[self.question.transfer] = self.changed
 
     def question_now(self) -> Describe:
         regions, serial = self.question.regions, self.described.serial if self.described else 0
@@ -130,28 +143,16 @@ class Leg:
             self.link.say(Word.ended, self.question.transfer)
 
 
-class LegJob(OperationJob):
-    """Its time in line goes to its transfer's account."""
+class DescribeJob(OperationJob):
+    expects = Described
 
     def __init__(self, leg: Leg) -> None:
         super().__init__(leg.transfer, leg.link)
         self.leg = leg
-        leg.account.change(leg.link.runtime.now(), queued=1)
 
     def started(self, route: Route, channel: Channel) -> None:
         super().started(route, channel)
-        self.leg.account.change(self.link.runtime.now(), queued=-1)
-
-
-class DescribeJob(LegJob):
-    expects = Described
-
-    def started(self, route: Route, channel: Channel) -> None:
-        super().started(route, channel)
-        leg = self.leg
-        leg.route = leg.route or route
-        if leg.account.key is not None:
-            self.link.watchers[leg.question.transfer] = leg.changed
+        self.leg.asked(route)
 
     def request(self, route: Route, channel: Channel) -> Message:
         return self.leg.question_now()

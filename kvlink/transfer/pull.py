@@ -13,7 +13,7 @@ from kvlink.cache.runs import Runs
 from kvlink.errors import DeadlineError, KVLinkError, LinkError, NotFoundError
 from kvlink.link.heartbeat import Word
 from kvlink.runtime.channel import Channel
-from kvlink.transfer.leg import DescribeJob, Leg
+from kvlink.transfer.leg import Leg
 from kvlink.transfer.operation import OperationJob, Phase, Tell
 from kvlink.transfer.transfer import StripeJob, Transfer
 from kvlink.transport import Route
@@ -105,12 +105,19 @@ class _Why(Tell):
     expects = Described
 
 
-class FetchJob(DescribeJob):
+class FetchJob(OperationJob):
+    """Its answer is the KV, or else a description of the key."""
+
     operation: Pull
-    priority, _fetched = "small", False
+    expects, priority = Described, "small"
+
+    def __init__(self, leg: Leg) -> None:
+        super().__init__(leg.transfer, leg.link)
+        self.leg, self._fetched = leg, False
 
     def started(self, route: Route, channel: Channel) -> None:
         super().started(route, channel)
+        self.leg.asked(route)
         self.leg.engaged = True
 
     def request(self, route: Route, channel: Channel) -> Message:
@@ -137,7 +144,8 @@ class FetchJob(DescribeJob):
         pull, leg = self.operation, self.leg
         leg.engaged = False
         if isinstance(reply, Described):
-            super().done(reply, path)
+            leg.learn(reply)
+            pull.advance()
             return
         for move in self._moves:
             pull.landed(leg, move, path)

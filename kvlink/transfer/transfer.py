@@ -13,8 +13,8 @@ from kvlink.cache.region import LocalRegion, block_table, by_id, check_blocks
 from kvlink.errors import BusyError, InvalidRequestError, KVLinkError
 from kvlink.link.table import LinkTable
 from kvlink.runtime.channel import Channel
-from kvlink.transfer.leg import DescribeJob, Leg, LegJob
-from kvlink.transfer.operation import Operation, Phase
+from kvlink.transfer.leg import DescribeJob, Leg
+from kvlink.transfer.operation import Operation, OperationJob, Phase
 from kvlink.transport import Route
 from kvlink.types import MAX_BLOCKS, Region, TokenRange, TransferResult
 from kvlink.wire import control
@@ -99,7 +99,7 @@ class Transfer(Operation[TransferResult]):
             if leg.waiting:
                 leg.make_stripes(self.ready(leg), self.ours)
             while leg.stripes and leg.running < self.settings.stripes:
-                self.submit(self.stripe_job(leg, leg.stripes.popleft()))
+                leg.submit(self.stripe_job(leg, leg.stripes.popleft()))
         if not any(leg.waiting or leg.running for leg in self.legs):
             self.complete()
 
@@ -196,18 +196,18 @@ class Transfer(Operation[TransferResult]):
         super().let_go()
 
 
-class StripeJob(LegJob):
+class StripeJob(OperationJob):
     operation: Transfer
 
     def __init__(self, leg: Leg, move: Move) -> None:
-        super().__init__(leg)
-        self.move, self.size = move, leg.total_bytes
+        super().__init__(leg.transfer, leg.link)
+        self.leg, self.move, self.size = leg, move, leg.total_bytes
         self.priority = "bulk" if move.bulk else "small"
         leg.running += 1
 
     def started(self, route: Route, channel: Channel) -> None:
         super().started(route, channel)
-        self.leg.account.change(self.link.runtime.now(), moving=1)
+        self.leg.account.change(self.link.runtime.now(), queued=-1, moving=1)
 
     def done(self, reply: Message, path: str) -> None:
         self.leg.running -= 1

@@ -1,7 +1,7 @@
 """Moving KV between two daemons, or within one. It knows no keys, and may block in any call."""
 
-from kvlink.transport.base import Check, Sending
+from kvlink.transport.base import CancelCheck, Sending
 from kvlink.transport.paths import Paths, require_known
 from kvlink.transport.route import Route
 
-__all__ = ["Check", "Paths", "Route", "Sending", "require_known"]
+__all__ = ["CancelCheck", "Paths", "Route", "Sending", "require_known"]

@@ -16,7 +16,7 @@ from kvlink.cache.runs import Runs
 from kvlink.runtime.channel import Channel
 from kvlink.wire.peer import Card, Offer, Sample
 
-Check = Callable[[], None]  # raises when the work must stop
+CancelCheck = Callable[[], None]  # raises when the work must stop
 Side = Literal["asker", "server"]
 
 _MOST_STRIPES = 4096  # whatever a peer says of its chunks
@@ -43,7 +43,7 @@ class Trial:
     session: bytes  # names this life of the link, and is known only to its two ends
     side: Side
     wanted: str  # the transport
-    check: Check
+    check: CancelCheck
     shown: Evidence
     theirs: Evidence = field(default_factory=Evidence)  # once it has come
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # once it is over
@@ -90,7 +90,9 @@ class Reader(ABC):
     why = ""  # something that it should carry goes another way
 
     @abstractmethod
-    def read(self, offer: Offer | None, target: Runs, channel: Channel, check: Check) -> bytes:
+    def read(
+        self, offer: Offer | None, target: Runs, channel: Channel, check: CancelCheck
+    ) -> bytes:
         """Fill `target`, wherever it lies, and return the digest of what came over the channel.
 
         However this ends, nothing writes `target` afterwards.

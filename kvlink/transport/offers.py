@@ -11,7 +11,7 @@ from kvlink.cache.memory import Addresses, Memory, base_table
 from kvlink.cache.region import block_table, check_blocks
 from kvlink.cache.runs import Runs
 from kvlink.errors import InvalidRequestError
-from kvlink.transport.base import Check, Sending
+from kvlink.transport.base import CancelCheck, Sending
 from kvlink.transport.copy.staging import Staging
 from kvlink.types import Ints
 from kvlink.wire.peer import Layout, Mapping, Offer, Slice
@@ -42,7 +42,7 @@ class Packed(Sending):
         self,
         source: Runs,
         staging: Staging,
-        check: Check,
+        check: CancelCheck,
         reaches: Callable[[Memory], bool] = lambda _: False,
         mapping: Mapping | None = None,
     ) -> None:

@@ -7,7 +7,7 @@ from kvlink.cache.plan import Move
 from kvlink.cache.runs import Runs
 from kvlink.errors import InvalidRequestError
 from kvlink.settings import FABRICS, TRANSPORTS, Settings, listed
-from kvlink.transport.base import Check, Path
+from kvlink.transport.base import CancelCheck, Path
 from kvlink.transport.copy.staging import Staging
 from kvlink.transport.device_ipc import DeviceIpcPath
 from kvlink.transport.fabrics import FabricPath
@@ -60,7 +60,7 @@ class Paths:
             1 if len(devices) == 1 and "cpu" not in devices else self.settings.stripes
         )
 
-    def copy(self, source: Runs, target: Runs, check: Check) -> None:
+    def copy(self, source: Runs, target: Runs, check: CancelCheck) -> None:
         """Between two of our own caches."""
         self.staging.copy(source, target, check)
 

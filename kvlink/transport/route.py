@@ -8,7 +8,7 @@ from kvlink.cache.runs import Runs
 from kvlink.errors import IncompatibleError, LinkError
 from kvlink.runtime.channel import Channel
 from kvlink.transport.base import (
-    Check,
+    CancelCheck,
     Ends,
     Evidence,
     Path,
@@ -39,12 +39,12 @@ class Route:
         readers = [reader for name, reader in list(self._readers.items()) if name in self.ours]
         return "; ".join(filter(None, [self._why, *(reader.why for reader in readers)]))
 
-    def propose(self, wanted: str, check: Check) -> Choose:
+    def propose(self, wanted: str, check: CancelCheck) -> Choose:
         """The asker begins. `conclude` takes the reply."""
         shown = self._show("asker", wanted, check).shown
         return Choose(wanted, shown.card, shown.sample, shown.others, shown.chunk_bytes)
 
-    def answer(self, request: Choose, check: Check) -> Chosen:
+    def answer(self, request: Choose, check: CancelCheck) -> Chosen:
         require_known(request.transport)
         trial = self._show("server", request.transport, check)
         self._agree(trial, *self._prove(trial, request), ())
@@ -66,7 +66,7 @@ class Route:
         paths = self._paths.others
         return [p for p in paths if p.transport == wanted or (wanted == "auto" and p.automatic())]
 
-    def _show(self, side: Side, wanted: str, check: Check) -> Trial:
+    def _show(self, side: Side, wanted: str, check: CancelCheck) -> Trial:
         self.end_trials()
         shown = Evidence(chunk_bytes=self._paths.staging.chunk_bytes)
         self._trials.append(trial := Trial(self.session, side, wanted, check, shown))
@@ -121,7 +121,7 @@ class Route:
         return self._paths.socket.send(source, channel, self._agreed)
 
     def receive(
-        self, offer: Offer | None, target: Runs, channel: Channel, check: Check
+        self, offer: Offer | None, target: Runs, channel: Channel, check: CancelCheck
     ) -> tuple[str, bytes]:
         """Fill `target`. Returns the path's name, and the digest that Confirm must repeat."""
         if offer is None:

@@ -20,7 +20,7 @@ from kvlink.errors import InvalidRequestError, LinkError
 from kvlink.runtime import syscalls
 from kvlink.runtime.channel import Channel
 from kvlink.transport import offers
-from kvlink.transport.base import Check, Ends, Path, Reader, Sending, Trial, UnprovenError
+from kvlink.transport.base import CancelCheck, Ends, Path, Reader, Sending, Trial, UnprovenError
 from kvlink.transport.copy.relay import Buffer, Source, Wait, relay
 from kvlink.transport.copy.staging import Staging
 from kvlink.wire.peer import Card, Mapping, Offer
@@ -124,7 +124,9 @@ class _MappedReader(Reader):
         self._lock = threading.Lock()
         self._mapped: dict[Mapping, Mapped] = {}
 
-    def read(self, offer: Offer | None, target: Runs, channel: Channel, check: Check) -> bytes:
+    def read(
+        self, offer: Offer | None, target: Runs, channel: Channel, check: CancelCheck
+    ) -> bytes:
         if offer is None or offer.mapping is None:
             raise InvalidRequestError("the offer names no memory to map")
         try:
@@ -185,7 +187,9 @@ class _ReadvReader(Reader):
     def __init__(self, pid: int, staging: Staging) -> None:
         self._pid, self._staging = pid, staging
 
-    def read(self, offer: Offer | None, target: Runs, channel: Channel, check: Check) -> bytes:
+    def read(
+        self, offer: Offer | None, target: Runs, channel: Channel, check: CancelCheck
+    ) -> bytes:
         assert offer is not None
         source = offers.offered_runs(offer, target)
         reader = syscalls.ProcessReader(self._pid, source.vectors(), check)

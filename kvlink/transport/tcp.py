@@ -10,7 +10,7 @@ import xxhash
 from kvlink.cache.plan import Move
 from kvlink.cache.runs import Runs
 from kvlink.runtime.channel import Channel
-from kvlink.transport.base import Check, Ends, Path, Reader, Sending, Trial
+from kvlink.transport.base import CancelCheck, Ends, Path, Reader, Sending, Trial
 from kvlink.transport.copy.relay import Buffer, End, Wait, relay
 from kvlink.transport.copy.staging import Staging
 from kvlink.wire.peer import Offer
@@ -93,7 +93,9 @@ class SocketPath(Path, Reader):
             return _Straight(source)
         return _Staged(source, channel, self._staging)
 
-    def read(self, offer: Offer | None, target: Runs, channel: Channel, check: Check) -> bytes:
+    def read(
+        self, offer: Offer | None, target: Runs, channel: Channel, check: CancelCheck
+    ) -> bytes:
         if _straight(channel, target, _RECEIVE_RUN_BYTES):
             channel.receive_runs(target.vectors(), target.nbytes)
             return b""

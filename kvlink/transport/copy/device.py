@@ -10,7 +10,7 @@ import torch
 
 from kvlink.cache.memory.device import DeviceBuffer, accelerator
 from kvlink.cache.runs import Runs
-from kvlink.transport.base import Check
+from kvlink.transport.base import CancelCheck
 from kvlink.transport.copy.relay import LONG_RUN_BYTES, Buffer, End, Wait
 from kvlink.transport.copy.rows import Rows
 from kvlink.types import Ints
@@ -79,7 +79,7 @@ class Lane:
     def rows(self, runs: Runs) -> Rows:
         return Rows(runs, self.device, self.upload, len(self._table))
 
-    def copy(self, source: Runs, target: Runs, check: Check, *, far: bool) -> bool:
+    def copy(self, source: Runs, target: Runs, check: CancelCheck, *, far: bool) -> bool:
         """With no copy on the host. False, with nothing written, if it cannot be done so."""
         hosts = [runs for runs in (source, target) if runs.memory.on_host]
         if not all(
@@ -103,7 +103,7 @@ class Lane:
             self.mark()()
         return True
 
-    def _through_scratch(self, source: Rows, target: Rows, nbytes: int, check: Check) -> None:
+    def _through_scratch(self, source: Rows, target: Rows, nbytes: int, check: CancelCheck) -> None:
         before, step = None, len(self.scratch)
         for done in range(0, nbytes, step):
             check()

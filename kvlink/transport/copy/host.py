@@ -7,7 +7,7 @@ import numpy as np
 
 from kvlink.cache.memory.host import view
 from kvlink.cache.runs import Box, Boxes, Runs
-from kvlink.transport.base import Check
+from kvlink.transport.base import CancelCheck
 from kvlink.transport.copy.relay import Buffer
 from kvlink.types import Ints
 
@@ -17,7 +17,7 @@ _MOST_RUN_BYTES = 256 << 10  # boxes merge up to here: memcpy is a third slower 
 _Sheet = tuple[int, int]  # a first layer's tensor, and the step to the next layer's
 
 
-def copy_strided(source: Runs, target: Runs, check: Check) -> bool:
+def copy_strided(source: Runs, target: Runs, check: CancelCheck) -> bool:
     """One numpy copy a box, across all evenly spaced layers. False if that would not pay."""
     work, copies = [], 0
     for ours, theirs in zip(source.boxes, target.boxes, strict=True):

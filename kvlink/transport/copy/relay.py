@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvlink.cache.memory.host import view
 from kvlink.cache.runs import BatchCursor, Runs
-from kvlink.transport.base import Check
+from kvlink.transport.base import CancelCheck
 
 Buffer = NDArray[np.uint8]
 Wait = Callable[[], None] | None  # for work that goes on after its call returned
@@ -63,7 +63,7 @@ class HostEnd(End):
             at = stop
 
 
-def relay(source: Source, target: End, nbytes: int, buffer: Buffer, check: Check) -> None:
+def relay(source: Source, target: End, nbytes: int, buffer: Buffer, check: CancelCheck) -> None:
     """A device works on one half of `buffer` while the other half is filled or emptied."""
     chunks = [end.chunk_bytes for end in (source, target) if end.chunk_bytes]
     step = min(chunks, default=min(len(buffer), _HOST_CHUNK_BYTES))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from kvlink.cache.memory import Memory
 from kvlink.cache.runs import Runs
 from kvlink.errors import NoBuffersError
-from kvlink.transport.base import Check
+from kvlink.transport.base import CancelCheck
 from kvlink.transport.copy.relay import Buffer, End, HostEnd, relay
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Slot:
             return HostEnd(runs)
         return self.lanes[runs.memory.device].end(runs, write=write)
 
-    def copy(self, source: Runs, target: Runs, check: Check, *, far: bool = False) -> None:
+    def copy(self, source: Runs, target: Runs, check: CancelCheck, *, far: bool = False) -> None:
         """`far`: the source lies on another device than the one that it is mapped under."""
         lane = self.lanes.get(target.memory.device) or self.lanes.get(source.memory.device)
         if not (lane and lane.copy(source, target, check, far=far)):
@@ -58,7 +58,7 @@ class Pool:
         return used[use] < count * 3 // 4 and used["send"] + used["receive"] < max(2, count - 1)
 
     @contextlib.contextmanager
-    def slot(self, use: Use, check: Check) -> Iterator[Slot]:
+    def slot(self, use: Use, check: CancelCheck) -> Iterator[Slot]:
         with self._changed:
             while not self._changed.wait_for(lambda: self._has_room(use), 0.02):
                 check()

@@ -12,7 +12,7 @@ from kvlink.cache.memory.host import ArrayMemory
 from kvlink.cache.runs import Runs
 from kvlink.errors import ClosedError
 from kvlink.settings import Settings
-from kvlink.transport.base import Check
+from kvlink.transport.base import CancelCheck
 from kvlink.transport.copy.host import copy_strided
 from kvlink.transport.copy.slot import Pool, Slot, Use
 
@@ -48,10 +48,10 @@ class Staging:
         """Those that were made for devices."""
         return [self._pinned.memory, *self._pinned.scratch.values()] if self._pinned else []
 
-    def slot(self, use: Use, check: Check) -> contextlib.AbstractContextManager[Slot]:
+    def slot(self, use: Use, check: CancelCheck) -> contextlib.AbstractContextManager[Slot]:
         return self._pool.slot(use, check)
 
-    def copy(self, source: Runs, target: Runs, check: Check, *, far: bool = False) -> None:
+    def copy(self, source: Runs, target: Runs, check: CancelCheck, *, far: bool = False) -> None:
         if source.memory.on_host and target.memory.on_host and copy_strided(source, target, check):
             return
         with self.slot("copy", check) as slot:

@@ -24,7 +24,7 @@ from kvlink.errors import InvalidRequestError, printable
 from kvlink.runtime.channel import Channel
 from kvlink.settings import Settings
 from kvlink.transport import offers
-from kvlink.transport.base import Check, Ends, Reader, Sending, Trial, UnprovenError
+from kvlink.transport.base import CancelCheck, Ends, Reader, Sending, Trial, UnprovenError
 from kvlink.transport.copy.staging import Staging
 from kvlink.transport.device_ipc import sockets
 from kvlink.transport.device_ipc.exporter import Exportable, Exporter, Probe
@@ -71,7 +71,9 @@ class _IpcReader(Reader):
                 self._undialled = f"the peer's socket, in its network namespace, gives {error}"
         return [self.importer.up_to_date] if self.importer else []
 
-    def read(self, offer: Offer | None, target: Runs, channel: Channel, check: Check) -> bytes:
+    def read(
+        self, offer: Offer | None, target: Runs, channel: Channel, check: CancelCheck
+    ) -> bytes:
         if offer is None or self.importer is None:
             raise InvalidRequestError("the offer names memory that was never mapped")
         self.importer.read(offer, target, check)

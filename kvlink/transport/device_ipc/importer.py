@@ -14,7 +14,7 @@ from kvlink.cache.runs import Runs
 from kvlink.errors import KVLinkError, LinkError, printable
 from kvlink.runtime.channel import Channel
 from kvlink.transport import offers
-from kvlink.transport.base import Check
+from kvlink.transport.base import CancelCheck
 from kvlink.transport.copy import trial
 from kvlink.transport.copy.staging import Staging
 from kvlink.transport.shm import map_segment
@@ -163,7 +163,7 @@ class Importer:
             self._changed.wait_for(lambda: not imported.readers)  # of transfers that were given up
         imported.closing.close()
 
-    def read(self, offer: Offer, target: Runs, check: Check) -> None:
+    def read(self, offer: Offer, target: Runs, check: CancelCheck) -> None:
         with self._changed:
             if (imported := self._imports.get(int.from_bytes(offer.handle, "little"))) is None:
                 raise LinkError("the peer has withdrawn the memory that it offered")
@@ -175,7 +175,7 @@ class Importer:
                 imported.readers -= 1
                 self._changed.notify_all()
 
-    def _read(self, imported: _Import, offer: Offer, target: Runs, check: Check) -> None:
+    def _read(self, imported: _Import, offer: Offer, target: Runs, check: CancelCheck) -> None:
         export, devices, name = imported.export, self._staging.devices, target.memory.device
         if export.segment or target.memory.on_host or not self._map(imported, devices[name]):
             name = next(iter(imported.ours))

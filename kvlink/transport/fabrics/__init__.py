@@ -15,7 +15,7 @@ from kvlink.errors import ClosedError, DeadlineError, IncompatibleError, KVLinkE
 from kvlink.runtime.channel import Channel
 from kvlink.settings import Settings, fabrics_named
 from kvlink.transport import offers
-from kvlink.transport.base import Check, Ends, Path, Reader, Sending, Trial, UnprovenError
+from kvlink.transport.base import CancelCheck, Ends, Path, Reader, Sending, Trial, UnprovenError
 from kvlink.transport.copy.relay import LONG_RUN_BYTES
 from kvlink.transport.copy.staging import Staging
 from kvlink.transport.fabrics import reader as readers
@@ -118,7 +118,7 @@ class FabricPath(Path):
             raise IncompatibleError(f"the peer showed nothing to read over {self.name}")
         return self._tried(sample, trial.check)
 
-    def _tried(self, sample: Sample, check: Check) -> Reader:
+    def _tried(self, sample: Sample, check: CancelCheck) -> Reader:
         fabric = self._open()
         reader = readers.FabricReader(fabric, self._staging, self._reaches, sample.ticket.server)
         try:

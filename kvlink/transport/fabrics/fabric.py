@@ -17,7 +17,7 @@ import numpy as np
 from kvlink.cache.memory import Memory, Own
 from kvlink.cache.memory.host import ArrayMemory
 from kvlink.errors import ClosedError, KVLinkError, LinkError, printable
-from kvlink.transport.base import Check
+from kvlink.transport.base import CancelCheck
 from kvlink.transport.fabrics.library import Library, Status
 from kvlink.transport.fabrics.port import Port
 from kvlink.types import Ints
@@ -115,7 +115,7 @@ class Fabric:
             shown = self._shown
             return Sample(port.ticket(shown), shown.bases.item(), self._token)
 
-    def try_out(self, sample: Sample, check: Check) -> None:
+    def try_out(self, sample: Sample, check: CancelCheck) -> None:
         memory = self._little(bytes(_TOKEN_BYTES))
         window = np.array([[sample.address, memory.bases.item(), _TOKEN_BYTES]])
         try:
@@ -137,7 +137,7 @@ class Fabric:
         with self._lock:
             return self._turns.setdefault(server, threading.Semaphore())
 
-    def read(self, ticket: Ticket, window: Ints, memory: Memory, check: Check) -> None:
+    def read(self, ticket: Ticket, window: Ints, memory: Memory, check: CancelCheck) -> None:
         """However this ends, the library has stopped writing to `memory`."""
         turn = self._turn(ticket.server)
         while not turn.acquire(timeout=0.02):
@@ -148,7 +148,7 @@ class Fabric:
         finally:
             turn.release()
 
-    def _attempt(self, ticket: Ticket, window: Ints, memory: Memory, check: Check) -> bool:
+    def _attempt(self, ticket: Ticket, window: Ints, memory: Memory, check: CancelCheck) -> bool:
         """False if the port closed under it."""
         check()
         with self._port(memory.device, serves=False) as port:

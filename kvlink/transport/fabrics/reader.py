@@ -9,7 +9,7 @@ from kvlink.errors import InvalidRequestError
 from kvlink.runtime.channel import Channel
 from kvlink.runtime.syscalls import one_run
 from kvlink.transport import offers
-from kvlink.transport.base import Check, Reader
+from kvlink.transport.base import CancelCheck, Reader
 from kvlink.transport.copy.relay import LONG_RUN_BYTES, Buffer, Source, Wait, relay
 from kvlink.transport.copy.staging import Staging
 from kvlink.transport.fabrics.fabric import Fabric
@@ -36,7 +36,9 @@ class FabricReader(Reader):
         self._fabric, self._staging, self._reaches = fabric, staging, reaches
         self._servers = {server}
 
-    def read(self, offer: Offer | None, target: Runs, channel: Channel, check: Check) -> bytes:
+    def read(
+        self, offer: Offer | None, target: Runs, channel: Channel, check: CancelCheck
+    ) -> bytes:
         if offer is None or (ticket := offer.ticket) is None:
             raise InvalidRequestError("the offer has no ticket for the fabric")
         self._servers.add(ticket.server)
