@@ -15,6 +15,8 @@ log = logging.getLogger("kvlink")
 
 # Each look takes the GIL from the engine, so a long wait is looked at less often.
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.0001, 0.001
+# A signal's handler may run while the program holds a lock that a thread needs in order to start.
+_START_S = 1.0
 _IDLE_S = 1.0  # after which the thread ends
 
 
@@ -125,7 +127,7 @@ class Readiness:
             thread = threading.Thread(target=self._poll, name="kvlink-ready", daemon=True)
             self._thread = thread
             try:
-                start_thread(thread)
+                start_thread(thread, _START_S)
             except RuntimeError as error:
                 raise CapacityError(f"cannot wait for the device: {error}") from None
 

@@ -5,13 +5,12 @@ import contextlib
 import queue
 import threading
 
-_START_S = 1.0
 
-
-def start_thread(thread: threading.Thread) -> None:
+def start_thread(thread: threading.Thread, wait_s: float | None = None) -> None:
     """An interrupt in `Thread.start` can leave a lock held that every later thread waits for.
 
-    So a bare thread, which takes one call to make, does the starting.
+    So a bare thread, which takes one call to make, does the starting. After `wait_s` it goes
+    on unwatched, and a failure is not told.
     """
     outcome = queue.SimpleQueue[Exception | None]()
 
@@ -23,7 +22,6 @@ def start_thread(thread: threading.Thread) -> None:
             outcome.put(error)
 
     _thread.start_new_thread(start, ())
-    # A signal's handler may run while the program holds that lock. The thread then starts later.
     with contextlib.suppress(queue.Empty):
-        if error := outcome.get(timeout=_START_S):
+        if error := outcome.get(timeout=wait_s):
             raise error

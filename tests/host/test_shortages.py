@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 
 import pytest
 import torch
@@ -196,3 +197,13 @@ def test_a_transfer_that_meets_a_memory_error_ends_and_the_next_works(pair, monk
     pair.d.pull(*pull).result(WAIT_S)
     dst.receives(src, [1], [2])
     dst.verify()
+
+
+def test_a_start_fails_however_late_its_thread_is_refused(monkeypatch):
+    def refuse(thread):
+        time.sleep(1.2)
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with pytest.raises(kvlink.CapacityError, match="cannot start"):
+        kvlink.start()

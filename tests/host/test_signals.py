@@ -146,5 +146,5 @@ def test_a_signals_handler_may_wait_for_a_device_while_its_thread_does(fleet):
 def test_a_handler_can_start_a_thread_while_the_program_is_inside_threading():
     ran = threading.Event()
     with threading._active_limbo_lock:  # as in `threading.enumerate`
-        start_thread(threading.Thread(target=ran.set))
+        start_thread(threading.Thread(target=ran.set), 0.1)
     assert ran.wait(WAIT_S)

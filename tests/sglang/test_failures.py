@@ -171,6 +171,20 @@ def test_a_rank_that_failed_before_its_timeout_still_turns_a_late_decoder_away(p
     assert "called the hand-over off" in request.decode_ends()
 
 
+def test_a_request_that_lost_its_room_as_it_timed_out_leaves_the_door_to_the_next(pair):
+    with envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.override(1):
+        request = Request(*pair).reaches_prefill()
+    with contextlib.ExitStack() as locks:  # so that no callback hears of the timeout first
+        for sender in request.senders:
+            locks.enter_context(sender._lock)
+        for sender in request.senders:
+            assert sender._door.exception(60)
+            del sender.kv_mgr.rooms[sender.bootstrap_room]  # its lease's cancel is on the way
+            assert sender.poll() == KVPoll.Failed
+            sender._lease.cancel()
+            assert sender._door is None
+
+
 @pytest.mark.parametrize("transport", ["tcp", "local"])
 @pytest.mark.parametrize("aborts", ["senders", "receivers"])
 def test_no_page_is_touched_once_sglang_may_free_it(monkeypatch, transport, aborts):

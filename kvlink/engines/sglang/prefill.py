@@ -237,8 +237,9 @@ class Sender(BaseKVSender):
             except Exception as error:
                 if not (self._lease and self._lease.done()):
                     self._fail_in("bootstrap", error)
+                    late = isinstance(error, kvlink.DeadlineError) and not self._timed_out
                     # Also if it had failed already: an invitation needs every rank's door.
-                    if isinstance(error, kvlink.DeadlineError) and not self._timed_out:
+                    if late and self._has_room():
                         self._timed_out = True
                         with contextlib.suppress(kvlink.KVLinkError):
                             self._open_door(envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get())
@@ -294,8 +295,11 @@ class Sender(BaseKVSender):
             with contextlib.suppress(kvlink.KVLinkError):
                 self.kv_mgr.node.release(self._invitation.key, [p.address for p in self._peers])
 
+    def _has_room(self) -> bool:
+        return self.kv_mgr.rooms.get(self.bootstrap_room) is self
+
     def _close_room(self) -> None:
-        if self.kv_mgr.rooms.get(self.bootstrap_room) is self:
+        if self._has_room():
             for handle in (self._door, self._lease):
                 if handle is not None and not handle.done():
                     handle.cancel()
